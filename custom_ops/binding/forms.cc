@@ -1,0 +1,137 @@
+// Paddle does not tell a custom gradient which of its outputs are wanted, so an op is registered
+// once for each set of them: `layer_norm` gives every gradient, `layer_norm_for_x_bias` only two.
+// Python picks the form. Exported models hold these names.
+#include <algorithm>
+
+#include "binding/registry.h"
+
+namespace paddle_ext {
+namespace {
+
+using Names = std::vector<std::string>;
+
+bool Has(const Names& names, const std::string& name) {
+  return std::count(names.begin(), names.end(), name);
+}
+
+std::string WithoutGrad(const std::string& name) { return name.substr(0, name.rfind("_grad")); }
+
+// Calls `body(form name, subset)` for each subset of `all` but the empty one.
+template <typename Body>
+void ForEachForm(const std::string& name, const Names& all, Body body) {
+  for (unsigned set = 1; set < 1u << all.size(); ++set) {
+    Names wanted;
+    std::string form = name + "_for";
+    for (size_t i = 0; i < all.size(); ++i) {
+      if (set >> i & 1) form += "_" + wanted.emplace_back(all[i]);
+    }
+    body(wanted == all ? name : form, wanted);
+  }
+}
+
+// In a gradient op, Paddle finds the gradient of `t` under the name t@GRAD.
+Op WithPaddleNames(Op op, const Op& forward) {
+  const Names inputs = PaddleInputNames(forward);
+  const auto rename = [&](std::string& name) {
+    const std::string of = WithoutGrad(name), optional = of + "@OPTIONAL";
+    if (of != name) name = (Has(inputs, optional) ? optional : of) + "@GRAD";
+  };
+  for (Input& input : op.inputs) {
+    // Paddle 3 cannot find an optional gradient, though eager mode leaves out an unused one.
+    if (WithoutGrad(input.name) != input.name) input.optional = false;
+    rename(input.name);
+  }
+  for (std::string& output : op.outputs) rename(output);
+  return op;
+}
+
+// A gradient for `op` that raises when it runs. Without one, a second derivative would silently be
+// zero, and Paddle 2.6's to_static could not return the op's result.
+Op Refusal(const Op& op) {
+  Op refusal{op.name};
+  for (const Input& input : op.inputs) {
+    if (input.optional) continue;
+    refusal.inputs.push_back(input);
+    const std::string gradient = input.name + "@GRAD";
+    refusal.outputs.push_back(Has(op.outputs, gradient) ? gradient + "@NEW" : gradient);
+  }
+  for (const std::string& output : op.outputs) refusal.inputs.push_back({output + "@GRAD"});
+  const auto like_inputs = [](Call& call) {
+    for (size_t i = 0; i < call.outputs.size(); ++i) {
+      call.outputs[i].shape = call.inputs[i].shape;
+      call.outputs[i].dtype = call.inputs[i].dtype;
+    }
+  };
+  refusal.steps = {like_inputs, like_inputs, nullptr};
+  return refusal;
+}
+
+// The gradient op of one form. It holds on to only the tensors that its gradients read.
+Op GradientOp(const Op& forward, const Backward& backward, const Names& wanted) {
+  Op op{forward.name + "_grad", {}, {}, forward.attrs, backward.steps};
+  Names saved;
+  for (const Gradient& gradient : backward.gradients) {
+    if (!Has(wanted, gradient.of)) continue;
+    saved.insert(saved.end(), gradient.saves.begin(), gradient.saves.end());
+    op.outputs.push_back(gradient.of + "_grad");
+  }
+  for (const Input& input : forward.inputs) {
+    if (Has(saved, input.name)) op.inputs.push_back(input);
+  }
+  for (const std::string& output : forward.outputs) {
+    if (Has(saved, output)) op.inputs.push_back({output});
+  }
+  op.inputs.insert(op.inputs.end(), backward.output_grads.begin(), backward.output_grads.end());
+  return op;
+}
+
+// A form's wanted inputs are required, except under the plain name, which also serves inference.
+Op Requiring(Op op, const std::string& form, const Names& wanted) {
+  for (Input& input : op.inputs) {
+    if (form != op.name && Has(wanted, input.name)) input.optional = false;
+  }
+  return op;
+}
+
+void RegisterWithoutGradient(const std::string& name, const Op& op) {
+  const Op refusal = Refusal(op);
+  RegisterWithPaddle(name, 0, op, op);
+  RegisterWithPaddle(name, 1, refusal, refusal);
+}
+
+}  // namespace
+
+bool Register(const Op& op) {
+  RegisterWithoutGradient(op.name, op);
+  return true;
+}
+
+bool Register(const Op& forward, const Backward& backward) {
+  Names all;
+  for (const Gradient& gradient : backward.gradients) all.push_back(gradient.of);
+  ForEachForm(forward.name, all, [&](const std::string& form, const Names& wanted) {
+    const Op op = Requiring(forward, form, wanted);
+    const Op gradient = GradientOp(op, backward, wanted), declared = WithPaddleNames(gradient, op);
+    const Op refusal = Refusal(declared);
+    RegisterWithPaddle(form, 0, op, op);
+    RegisterWithPaddle(form, 1, gradient, declared);
+    RegisterWithPaddle(form, 2, refusal, refusal);
+  });
+  return true;
+}
+
+// Paddle 3 cannot load an op whose name ends in _grad, so these end in _backward.
+bool RegisterCallableBackward(const Op& whole) {
+  Names all;
+  for (const std::string& output : whole.outputs) all.push_back(WithoutGrad(output));
+  ForEachForm(whole.name, all, [&](const std::string& form, const Names& wanted) {
+    Op op = Requiring(whole, form, wanted);
+    op.name = whole.name.substr(0, whole.name.rfind("_backward")) + "_grad";
+    op.outputs.clear();
+    for (const std::string& name : wanted) op.outputs.push_back(name + "_grad");
+    RegisterWithoutGradient(form, op);
+  });
+  return true;
+}
+
+}  // namespace paddle_ext

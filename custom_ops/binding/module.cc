@@ -1,0 +1,140 @@
+// The Python module: the ops' signatures, a short path for eager calls that need no gradient, and
+// reports of the build and of the kernel that a shape gets.
+#include <optional>
+
+#include "binding/checks.h"
+#include "binding/cuda_device.h"
+#include "binding/registry.h"
+#include "binding/run.h"
+#include "common/parallel.h"
+#include "paddle/utils/pybind.h"
+
+namespace paddle_ext {
+namespace {
+
+std::string Shown(py::handle value) { return py::repr(value); }
+
+AttrValue ToAttr(const Op& op, const Attr& attr, py::handle value) try {
+  // pybind11 would turn None into false, and true into 1.
+  if (value.is_none() || (PyBool_Check(value.ptr()) && attr.type != AttrType::kBool)) {
+    throw py::cast_error();
+  }
+  if (attr.type == AttrType::kBool) return value.cast<bool>();
+  if (attr.type == AttrType::kInt) return value.cast<int>();
+  if (attr.type == AttrType::kDouble) return value.cast<double>();
+  return value.cast<std::string>();
+} catch (const py::cast_error&) {
+  constexpr const char* kNeeded[] = {"a bool", "a 32-bit int", "a float", "a str"};
+  throw py::type_error(op.name + ": " + attr.name + " is " + Shown(value) + "; it must be " +
+                       kNeeded[static_cast<int>(attr.type)]);
+}
+
+Call CallWith(const Op& op, const py::tuple& attrs) {
+  Call call = BlankCall(op);
+  for (size_t i = 0; i < op.attrs.size(); ++i) {
+    call.attrs.emplace_back(op.attrs[i].name, ToAttr(op, op.attrs[i], attrs[i]));
+  }
+  return call;
+}
+
+template <typename Body>
+auto WithOpName(const Op& op, Body body) {
+  try {
+    return body();
+  } catch (const std::invalid_argument& error) {
+    throw py::value_error(op.name + ": " + error.what());
+  }
+}
+
+// Returns None where Paddle's own path is needed: for autograd, views and bad input types.
+py::object RunEagerly(const Op& op, const py::tuple& inputs, const py::tuple& attrs,
+                      bool grad_enabled) {
+  static PyObject* const kStopGradient = PyUnicode_InternFromString("stop_gradient");
+  std::vector<const paddle::Tensor*> tensors(op.inputs.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const py::object input = inputs[i];
+    if (input.is_none()) continue;
+    if (!paddle::pybind::PyCheckTensor(input.ptr())) return py::none();
+    if (grad_enabled && input.attr(kStopGradient).ptr() == Py_False) return py::none();
+    tensors[i] = &reinterpret_cast<paddle::pybind::TensorObject*>(input.ptr())->tensor;
+    if (!IsDense(*tensors[i])) return py::none();
+  }
+  Call call = CallWith(op, attrs);
+  const std::vector<paddle::Tensor> outputs = WithOpName(op, [&] {
+    const py::gil_scoped_release released;
+    return Run(op, tensors, call);
+  });
+  py::list results;
+  for (const paddle::Tensor& output : outputs) {
+    results.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(output)));
+  }
+  return std::move(results);
+}
+
+// The attributes, checked, as Paddle's own path takes them.
+py::list PaddleAttrs(const Op& op, const py::tuple& attrs) {
+  py::list values;
+  for (const auto& [name, value] : CallWith(op, attrs).attrs) {
+    values.append(value);
+    if (const double* exact = std::get_if<double>(&value)) values.append(BitCast<int64_t>(*exact));
+  }
+  return values;
+}
+
+using Specs = std::vector<std::optional<std::pair<Shape, std::string>>>;
+
+// A call whose tensors are only a shape and the name of a dtype.
+Call CallWith(const Op& op, const Specs& inputs, const py::tuple& attrs) {
+  Call call = CallWith(op, attrs);
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    Arg& arg = call.inputs[i];
+    arg.present = inputs.at(i).has_value();
+    if (!arg) continue;
+    arg.shape = inputs[i]->first;
+    for (int type = 0; type < static_cast<int>(Dtype::kOther); ++type) {
+      if (inputs[i]->second == kDtypes[type].name) arg.dtype = static_cast<Dtype>(type);
+    }
+  }
+  return call;
+}
+
+void CheckCall(const Op& op, const Specs& inputs, const py::tuple& attrs) {
+  Call call = CallWith(op, inputs, attrs);
+  WithOpName(op, [&] { Infer(op, call); });
+}
+
+py::tuple ExplainCall(const Op& op, const Specs& inputs, const py::tuple& attrs, const Gpu& gpu) {
+  Call call = CallWith(op, inputs, attrs);
+  const Choice choice = WithOpName(op, [&] { return Explain(op, call, gpu); });
+  return py::make_tuple(choice.kernel, choice.workspace_bytes);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(paddle_ext_native, module) {
+  py::class_<Gpu>(module, "Gpu", py::module_local())
+      .def(py::init<int, int, int>())
+      .def_readonly("arch", &Gpu::arch)
+      .def_readonly("sm_count", &Gpu::sm_count)
+      .def_readonly("shared_bytes", &Gpu::shared_bytes);
+
+  py::class_<Op>(module, "Op", py::module_local())
+      .def_readonly("name", &Op::name)
+      .def_readonly("outputs", &Op::outputs)
+      .def_property_readonly("inputs", PaddleInputNames)
+      .def_property_readonly("attrs", PaddleAttrNames)
+      .def("run_eagerly", RunEagerly)
+      .def("paddle_attrs", PaddleAttrs)
+      .def("check", CheckCall)
+      .def("explain", ExplainCall);
+
+  module.attr("OP_PREFIX") = kOpPrefix;
+  module.attr("BUILD") = PADDLE_EXT_BUILD;
+  module.def("find_op", FindOp, py::return_value_policy::reference);
+  module.def("op_names", OpNames);
+  module.def("describe_gpu", DescribeGpu);
+  module.def("limit_arch", LimitArch);
+  module.def("thread_count", ThreadCount);
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,107 @@
+// out[c] = sum over r of matrix[r, c], for a row-major matrix.
+//
+// The first kernel gives each block a tile of columns and every `slabs`-th group of rows; its
+// threads stand `lanes` across and the rest down. The second adds the blocks' partial rows.
+#include "common/column_sum.h"
+#include "common/launch.cuh"
+#include "common/ptx.cuh"
+#include "common/vector.cuh"
+
+namespace paddle_ext {
+namespace {
+
+template <typename T, int N>
+__global__ void __launch_bounds__(kColumnSumThreads, 2)
+    SumSlabs(ColumnSum sum, ColumnSumPlan plan, Acc<T>* partials) {
+  constexpr int kWarps = kColumnSumThreads / kWarp, kInFlight = 8;
+  __shared__ Acc<T> warp_totals[kWarps][kWarp * N];
+  LetNextKernelStart();
+
+  const int64_t tile = blockIdx.x % plan.tiles, slab = blockIdx.x / plan.tiles;
+  const int lane = threadIdx.x % plan.lanes, depth = kColumnSumThreads / plan.lanes;
+  const int64_t first_column = tile * plan.lanes * N, column = first_column + lane * N;
+  const int64_t rows = column < sum.width ? sum.rows : 0, step = plan.slabs * depth;
+
+  Acc<T> totals[N] = {};
+  for (int64_t row = slab * depth + threadIdx.x / plan.lanes; row < rows; row += kInFlight * step) {
+    const T* from = static_cast<const T*>(sum.matrix) + row * sum.width + column;
+    Vector<T, N> values[kInFlight] = {};
+#pragma unroll
+    for (int r = 0; r < kInFlight; ++r) {
+      if (row + r * step < rows) values[r] = Vector<T, N>::Load(from + r * step * sum.width);
+    }
+#pragma unroll
+    for (int r = 0; r < kInFlight; ++r) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) totals[i] += values[r][i];
+    }
+  }
+
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    for (int gap = plan.lanes; gap < kWarp; gap *= 2) {
+      totals[i] += __shfl_xor_sync(~0u, totals[i], gap);
+    }
+    warp_totals[threadIdx.x / kWarp][threadIdx.x % kWarp * N + i] = totals[i];
+  }
+  __syncthreads();
+  if (threadIdx.x < Min(plan.lanes * N, sum.width - first_column)) {
+    Acc<T> total = 0;
+    for (int warp = 0; warp < kWarps; ++warp) total += warp_totals[warp][threadIdx.x];
+    partials[slab * sum.width + first_column + threadIdx.x] = total;
+  }
+}
+
+// A warp covers 32 columns, and the block's warps take the partial rows in turn.
+template <typename A>
+__global__ void SumPartials(PartialSums sums) {
+  constexpr int kInFlight = 9;  // With 16 warps, one round covers a row from each of 132 SMs.
+  __shared__ A warp_totals[kColumnSumThreads / kWarp][kWarp];
+  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
+  const int64_t stride = sums.sets * sums.width, index = int64_t{blockIdx.x} * kWarp + lane;
+  const bool second = index >= sums.width;
+  void* out = index >= stride ? nullptr : second ? sums.out[1] : sums.out[0];
+  WaitForPreviousKernel();
+
+  A total = 0;
+  for (int64_t first = warp; out && first < sums.count; first += kInFlight * warps) {
+    A values[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int64_t row = first + i * warps;
+      values[i] = row < sums.count ? static_cast<const A*>(sums.partials)[row * stride + index] : 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) total += values[i];
+  }
+  warp_totals[warp][lane] = total;
+  __syncthreads();
+  if (warp > 0 || !out) return;
+  for (int other = 1; other < warps; ++other) total += warp_totals[other][lane];
+  StoreAs(sums.dtype, out, second ? index - sums.width : index, total);
+}
+
+}  // namespace
+
+Status Launch(const PartialSums& sums, const Queue& queue) {
+  const int warps = Clamp(CeilDiv(sums.count, 9), 1, kColumnSumThreads / kWarp);
+  const Grid grid{CeilDiv(sums.sets * sums.width, kWarp), warps * kWarp, 0, 1, Start::kEarly};
+  return DispatchWide(AccumulatorOf(sums.dtype), [&](auto type) {
+    return LaunchKernel(SumPartials<decltype(type)>, grid, queue, sums);
+  });
+}
+
+Status Launch(const ColumnSum& sum, const Queue& queue) {
+  const ColumnSumPlan plan = Plan(sum, queue.gpu);
+  RETURN_IF_ERROR(DispatchFloat(sum.dtype, [&](auto type) {
+    using T = decltype(type);
+    return DispatchVectorSize<T>(sum.width, [&](auto size) {
+      return LaunchKernel(SumSlabs<T, size()>, {plan.tiles * plan.slabs, kColumnSumThreads}, queue,
+                          sum, plan, static_cast<Acc<T>*>(queue.workspace));
+    });
+  }));
+  return Launch(PartialSums{sum.dtype, plan.slabs, sum.width, 1, queue.workspace, {sum.out}},
+                queue);
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,53 @@
+// Sums down the columns of a matrix, in a fixed order: bias and scale gradients.
+#pragma once
+
+#include "common/gpu.h"
+
+namespace paddle_ext {
+
+// out[width] = the sum of the rows of matrix[rows, width].
+struct ColumnSum {
+  Dtype dtype;
+  int64_t rows, width;
+  const void* matrix;
+  void* out;
+};
+
+// A block sums one slab of rows over `lanes` accesses of columns, and writes a row of partials.
+struct ColumnSumPlan {
+  int lanes;
+  int64_t tiles, slabs, workspace_bytes;
+};
+
+inline constexpr int kColumnSumThreads = 512;
+
+inline ColumnSumPlan Plan(const ColumnSum& sum, const Gpu& gpu) {
+  const int vector = kVectorBytes / SizeOf(sum.dtype);
+  const int64_t accesses = sum.width % vector == 0 ? sum.width / vector : sum.width;
+  const int lanes = Min(NextPowerOfTwo(accesses), kWarp);
+  const int64_t tiles = Max(CeilDiv(accesses, lanes), 1);
+  const int64_t useful_slabs = CeilDiv(sum.rows, 4 * kColumnSumThreads / lanes);
+  const int64_t slabs = Clamp(2 * gpu.sm_count / tiles, 1, useful_slabs);
+  return {lanes, tiles, slabs, slabs * sum.width * SizeOf(AccumulatorOf(sum.dtype))};
+}
+
+inline Choice Choose(const ColumnSum& sum, const Gpu& gpu) {
+  return {"column sum", Plan(sum, gpu).workspace_bytes};
+}
+
+void RunOnCpu(const ColumnSum& sum);
+Status Launch(const ColumnSum& sum, const Queue& queue);
+
+// The last step of a split sum: out[i][width] = the sum over p of partials[p][i][width], for each
+// i < sets whose `out` is not null. Partials have the accumulator type of `dtype`.
+struct PartialSums {
+  Dtype dtype;
+  int64_t count, width;
+  int sets;
+  const void* partials;
+  void* out[2];
+};
+
+Status Launch(const PartialSums& sums, const Queue& queue);
+
+}  // namespace paddle_ext

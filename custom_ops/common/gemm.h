@@ -1,0 +1,32 @@
+// Plain matrix products: cuBLASLt on the GPU, and the BLAS that Paddle ships on the CPU.
+#pragma once
+
+#include "common/gpu.h"
+
+namespace paddle_ext {
+
+// A row-major matrix, or the transpose of one. `stride` is between the rows as they are stored.
+struct Operand {
+  const void* data;
+  int64_t stride;
+  bool transposed = false;
+};
+
+// out[m, n] = a[m, k] @ b[k, n] + bias, summed in fp32 (fp64 for fp64) and rounded once.
+struct Gemm {
+  Dtype dtype;
+  int64_t m, n, k;
+  Operand a, b;
+  void* out;
+  int64_t out_stride;
+  const void* bias = nullptr;
+  bool scalar_bias = false;  // One value for every column.
+  bool allow_tf32 = false;
+};
+
+inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;
+
+void RunOnCpu(const Gemm& gemm);
+Status Launch(const Gemm& gemm, const Queue& queue);
+
+}  // namespace paddle_ext

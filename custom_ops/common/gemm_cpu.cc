@@ -1,0 +1,129 @@
+// Threads split the longer side of the result and each calls BLAS. 16-bit operands are widened to
+// fp32 one block at a time.
+#include <algorithm>
+#include <stdexcept>
+#include <vector>
+
+#include "common/gemm.h"
+#include "common/numbers.h"
+#include "common/parallel.h"
+
+// Paddle ships the library without its header.
+extern "C" {
+void cblas_sgemm(int, int, int, int, int, int, float, const float*, int, const float*, int, float,
+                 float*, int);
+void cblas_dgemm(int, int, int, int, int, int, double, const double*, int, const double*, int,
+                 double, double*, int);
+}
+
+namespace paddle_ext {
+namespace {
+
+Operand From(const Operand& matrix, Dtype dtype, int64_t row, int64_t column) {
+  if (matrix.transposed) std::swap(row, column);
+  return {Advance(matrix.data, row * matrix.stride + column, dtype), matrix.stride,
+          matrix.transposed};
+}
+
+Gemm Block(Gemm gemm, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+  gemm.m = Min(rows, gemm.m - row);
+  gemm.n = Min(columns, gemm.n - column);
+  gemm.a = From(gemm.a, gemm.dtype, row, 0);
+  gemm.b = From(gemm.b, gemm.dtype, 0, column);
+  gemm.out = Advance(gemm.out, row * gemm.out_stride + column, gemm.dtype);
+  if (gemm.bias && !gemm.scalar_bias) gemm.bias = Advance(gemm.bias, column, gemm.dtype);
+  return gemm;
+}
+
+template <typename A>
+void Blas(int m, int n, int k, const Operand& a, const Operand& b, A beta, A* out, int stride) {
+  constexpr int kRowMajor = 101, kAsStored = 111;
+  const auto call = [&](auto routine) {
+    routine(kRowMajor, kAsStored + a.transposed, kAsStored + b.transposed, m, n, k, 1,
+            static_cast<const A*>(a.data), a.stride, static_cast<const A*>(b.data), b.stride, beta,
+            out, stride);
+  };
+  if constexpr (std::is_same_v<A, float>) {
+    call(cblas_sgemm);
+  } else {
+    call(cblas_dgemm);
+  }
+}
+
+template <typename T>
+void FillWithBias(const Gemm& gemm, Acc<T>* out, int64_t stride) {
+  const T* bias = static_cast<const T*>(gemm.bias);
+  for (int64_t row = 0; row < gemm.m; ++row, out += stride) {
+    if (bias && !gemm.scalar_bias) {
+      std::transform(bias, bias + gemm.n, out, [](T value) { return Widen(value); });
+    } else {
+      std::fill_n(out, gemm.n, bias ? Widen(*bias) : 0);
+    }
+  }
+}
+
+template <typename T>
+Operand Widened(const Operand& matrix, int64_t rows, int64_t columns, std::vector<float>& buffer) {
+  if (matrix.transposed) std::swap(rows, columns);
+  buffer.resize(rows * columns);
+  for (int64_t row = 0; row < rows; ++row) {
+    const T* from = static_cast<const T*>(matrix.data) + row * matrix.stride;
+    std::transform(from, from + columns, &buffer[row * columns], [](T v) { return Widen(v); });
+  }
+  return {buffer.data(), columns, matrix.transposed};
+}
+
+template <typename T>
+void MultiplyNarrow(const Gemm& whole) {
+  constexpr int64_t kSide = 512, kDepth = 256;
+  std::vector<float> a, b, sums;
+  for (int64_t row = 0; row < whole.m; row += kSide) {
+    for (int64_t column = 0; column < whole.n; column += kSide) {
+      const Gemm gemm = Block(whole, row, kSide, column, kSide);
+      sums.resize(gemm.m * gemm.n);
+      FillWithBias<T>(gemm, sums.data(), gemm.n);
+      for (int64_t k = 0; k < gemm.k; k += kDepth) {
+        const int64_t depth = Min(kDepth, gemm.k - k);
+        Blas(gemm.m, gemm.n, depth, Widened<T>(From(gemm.a, gemm.dtype, 0, k), gemm.m, depth, a),
+             Widened<T>(From(gemm.b, gemm.dtype, k, 0), depth, gemm.n, b), 1.0f, sums.data(),
+             gemm.n);
+      }
+      for (int64_t i = 0; i < gemm.m; ++i) {
+        std::transform(sums.data() + i * gemm.n, sums.data() + (i + 1) * gemm.n,
+                       static_cast<T*>(gemm.out) + i * gemm.out_stride, Narrow<T>);
+      }
+    }
+  }
+}
+
+template <typename T>
+void Multiply(const Gemm& gemm) {
+  if constexpr (sizeof(T) == 2) {
+    MultiplyNarrow<T>(gemm);
+  } else {
+    T* out = static_cast<T*>(gemm.out);
+    if (gemm.bias || gemm.k == 0) FillWithBias<T>(gemm, out, gemm.out_stride);
+    if (gemm.k == 0) return;
+    Blas<T>(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.bias ? 1 : 0, out, gemm.out_stride);
+  }
+}
+
+}  // namespace
+
+void RunOnCpu(const Gemm& gemm) {
+  if (gemm.m == 0 || gemm.n == 0) return;
+  if (std::max({gemm.m, gemm.n, gemm.k}) > INT32_MAX) {
+    throw std::invalid_argument("a matrix has a side of 2^31 or more; the CPU's BLAS needs less");
+  }
+  constexpr int64_t kStrip = 16;
+  const bool by_rows = gemm.m > gemm.n;
+  const int64_t strips = CeilDiv(Max(gemm.m, gemm.n), kStrip);
+  ParallelFor(strips, Min(gemm.m, gemm.n) * gemm.k * 4, [&](int64_t begin, int64_t end) {
+    const int64_t first = begin * kStrip, size = (end - begin) * kStrip;
+    const Gemm part =
+        by_rows ? Block(gemm, first, size, 0, gemm.n) : Block(gemm, 0, gemm.m, first, size);
+    DispatchFloat(gemm.dtype, [&](auto type) { Multiply<decltype(type)>(part); });
+  });
+}
+
+}  // namespace paddle_ext

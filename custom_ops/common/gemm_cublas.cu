@@ -1,0 +1,139 @@
+// cuBLAS is column-major, so it is asked for out^T = b^T @ a^T, which has the same bytes.
+#include <cublasLt.h>
+
+#include <map>
+#include <mutex>
+
+#include "common/gemm.h"
+#include "common/launch.cuh"
+#include "common/numbers.h"
+
+namespace paddle_ext {
+namespace {
+
+Status ToStatus(cublasStatus_t status) {
+  return {status == CUBLAS_STATUS_SUCCESS ? nullptr : cublasLtGetStatusString(status)};
+}
+
+// One handle a device. It holds no stream and no workspace, so threads can share it.
+Status GetHandle(cublasLtHandle_t* handle) {
+  static std::mutex mutex;
+  static std::map<int, cublasLtHandle_t> handles;
+  int device;
+  RETURN_IF_ERROR(paddle_ext::ToStatus(cudaGetDevice(&device)));
+  const std::lock_guard lock(mutex);
+  if (!handles[device]) RETURN_IF_ERROR(ToStatus(cublasLtCreate(&handles[device])));
+  *handle = handles[device];
+  return {};
+}
+
+cudaDataType ToCuda(Dtype dtype) {
+  constexpr cudaDataType kTypes[] = {CUDA_R_16F, CUDA_R_16BF, CUDA_R_32F, CUDA_R_64F};
+  return kTypes[static_cast<int>(dtype)];
+}
+
+cublasComputeType_t ComputeType(const Gemm& gemm) {
+  if (gemm.dtype == Dtype::kFloat64) return CUBLAS_COMPUTE_64F;
+  const bool tf32 = gemm.dtype == Dtype::kFloat32 && gemm.allow_tf32;
+  return tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+}
+
+Status Describe(cublasLtMatrixLayout_t layout, Dtype dtype, const Operand& matrix, int64_t rows,
+                int64_t columns) {
+  if (matrix.transposed) std::swap(rows, columns);
+  return ToStatus(cublasLtMatrixLayoutInit(layout, ToCuda(dtype), columns, rows, matrix.stride));
+}
+
+template <typename Value>
+Status Set(cublasLtMatmulDesc_t product, cublasLtMatmulDescAttributes_t name, Value value) {
+  return ToStatus(cublasLtMatmulDescSetAttribute(product, name, &value, sizeof(value)));
+}
+
+template <typename Value>
+Status Set(cublasLtMatmulPreference_t wish, cublasLtMatmulPreferenceAttributes_t name,
+           Value value) {
+  return ToStatus(cublasLtMatmulPreferenceSetAttribute(wish, name, &value, sizeof(value)));
+}
+
+uint32_t AlignmentOf(const void* pointer) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(pointer) | 256;
+  return address & -address;
+}
+
+Status DescribeLimits(cublasLtMatmulPreference_t wish, const Gemm& gemm) {
+  RETURN_IF_ERROR(ToStatus(cublasLtMatmulPreferenceInit(wish)));
+  RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kGemmWorkspaceBytes));
+  // The other ways to split k add their parts in the output's precision.
+  RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                      uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
+  RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentOf(gemm.b.data)));
+  RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, AlignmentOf(gemm.a.data)));
+  RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, AlignmentOf(gemm.out)));
+  return Set(wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, AlignmentOf(gemm.out));
+}
+
+// With `onto_out`, the product is added to what out holds, and the bias is left alone.
+Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue) {
+  cublasLtHandle_t handle;
+  RETURN_IF_ERROR(GetHandle(&handle));
+
+  cublasLtMatmulDescOpaque_t product;
+  const auto operation = [](const Operand& m) { return m.transposed ? CUBLAS_OP_T : CUBLAS_OP_N; };
+  RETURN_IF_ERROR(ToStatus(
+      cublasLtMatmulDescInit(&product, ComputeType(gemm), ToCuda(AccumulatorOf(gemm.dtype)))));
+  RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_TRANSA, operation(gemm.b)));
+  RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_TRANSB, operation(gemm.a)));
+  if (gemm.bias && !onto_out) {
+    RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
+    RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias));
+  }
+
+  cublasLtMatrixLayoutOpaque_t a, b, out;
+  RETURN_IF_ERROR(Describe(&a, gemm.dtype, gemm.a, gemm.m, gemm.k));
+  RETURN_IF_ERROR(Describe(&b, gemm.dtype, gemm.b, gemm.k, gemm.n));
+  RETURN_IF_ERROR(Describe(&out, gemm.dtype, {gemm.out, gemm.out_stride}, gemm.m, gemm.n));
+
+  cublasLtMatmulPreferenceOpaque_t limits;
+  RETURN_IF_ERROR(DescribeLimits(&limits, gemm));
+  cublasLtMatmulHeuristicResult_t best;
+  int found = 0;
+  RETURN_IF_ERROR(ToStatus(cublasLtMatmulAlgoGetHeuristic(handle, &product, &b, &a, &out, &out,
+                                                          &limits, 1, &best, &found)));
+  if (found == 0) return {"cuBLASLt has no kernel for matrices of these sizes"};
+
+  return DispatchWide(AccumulatorOf(gemm.dtype), [&](auto type) {
+    const decltype(type) alpha = 1, beta = onto_out;
+    return ToStatus(cublasLtMatmul(handle, &product, &alpha, gemm.b.data, &b, gemm.a.data, &a,
+                                   &beta, gemm.out, &out, gemm.out, &out, &best.algo,
+                                   queue.workspace, kGemmWorkspaceBytes, queue.stream));
+  });
+}
+
+template <typename T>
+struct FillWithBias {
+  Gemm gemm;
+
+  DEVICE void operator()(int64_t index) const {
+    const int64_t row = index / gemm.n, column = index % gemm.n;
+    const T* bias = static_cast<const T*>(gemm.bias);
+    static_cast<T*>(gemm.out)[row * gemm.out_stride + column] =
+        bias ? bias[gemm.scalar_bias ? 0 : column] : T{};
+  }
+};
+
+}  // namespace
+
+Status Launch(const Gemm& gemm, const Queue& queue) {
+  if (gemm.m == 0 || gemm.n == 0) return {};
+  const bool has_epilogue =
+      !gemm.scalar_bias && gemm.dtype != Dtype::kFloat64 && gemm.n > 1 && gemm.k > 1;
+  const bool fill_first = gemm.k == 0 || (gemm.bias && !has_epilogue);
+  if (fill_first) {
+    RETURN_IF_ERROR(DispatchFloat(gemm.dtype, [&](auto type) {
+      return LaunchForEach(gemm.m * gemm.n, queue, FillWithBias<decltype(type)>{gemm});
+    }));
+  }
+  return gemm.k == 0 ? Status{} : Multiply(gemm, fill_first, queue);
+}
+
+}  // namespace paddle_ext

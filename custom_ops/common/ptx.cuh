@@ -1,0 +1,99 @@
+// Thin names for PTX: asynchronous copies, barriers, clusters and dependent launches.
+// The Hopper instructions compile to nothing on older GPUs, whose plans never ask for them.
+#pragma once
+
+#include "common/gpu.h"
+
+#if __CUDA_ARCH__ >= 900
+#define HOPPER_ASM(...) asm volatile(__VA_ARGS__)
+#else
+#define HOPPER_ASM(...)
+#endif
+
+namespace paddle_ext {
+
+DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// Starts a copy of kBytes to shared memory, of which `valid_bytes` are read and the rest are zero.
+template <int kBytes>
+DEVICE void CopyAsync(void* to, const void* from, int valid_bytes) {
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+                 "l"(from), "r"(valid_bytes)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(SharedAddress(to)),
+                 "l"(from), "n"(kBytes), "r"(valid_bytes)
+                 : "memory");
+  }
+}
+
+DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most kPending of this thread's committed groups are in flight.
+template <int kPending>
+DEVICE void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// A barrier for `threads` threads of the block, in whole warps. Id 0 is __syncthreads().
+DEVICE void SyncNamed(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void LetNextKernelStart() { HOPPER_ASM("griddepcontrol.launch_dependents;"); }
+DEVICE void WaitForPreviousKernel() { HOPPER_ASM("griddepcontrol.wait;" :: : "memory"); }
+
+// Publishes this block's freshly initialized Mbarriers, and waits for the cluster's.
+DEVICE void SyncClusterAfterInit() {
+  HOPPER_ASM(
+      "fence.mbarrier_init.release.cluster;\n"
+      "barrier.cluster.arrive.relaxed;\n"
+      "barrier.cluster.wait;" :: : "memory");
+}
+
+// A shared-memory barrier whose phase ends when its arrivals and its expected bytes have come.
+struct Mbarrier {
+  uint64_t state;
+
+  DEVICE void Init(int arrivals) {
+    HOPPER_ASM("mbarrier.init.shared.b64 [%0], %1;" ::"r"(SharedAddress(this)),
+               "r"(arrivals) : "memory");
+  }
+
+  DEVICE void ArriveAndExpect(int bytes) {
+    HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(this)),
+               "r"(bytes) : "memory");
+  }
+
+  DEVICE void Wait(int parity) {
+    HOPPER_ASM(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(SharedAddress(this)),
+        "r"(parity) : "memory");
+  }
+};
+
+// Writes `bits` to block `rank`'s copy of `slot`, and counts 8 bytes on its copy of `barrier`.
+DEVICE void SendToBlock(int rank, void* slot, uint64_t bits, Mbarrier* barrier) {
+  HOPPER_ASM(
+      "{ .reg .b32 slot, barrier;\n"
+      "mapa.shared::cluster.u32 slot, %0, %2;\n"
+      "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [slot], %3, [barrier]; }" ::"r"(
+          SharedAddress(slot)),
+      "r"(SharedAddress(barrier)), "r"(rank), "l"(bits) : "memory");
+}
+
+// The sum over each aligned run of `lanes` lanes, a power of two. All of them get the same bits.
+template <typename A>
+DEVICE A WarpSum(A value, int lanes = kWarp) {
+#pragma unroll
+  for (int step = kWarp / 2; step > 0; step /= 2) {
+    if (step < lanes) value += __shfl_xor_sync(~0u, value, step);
+  }
+  return value;
+}
+
+}  // namespace paddle_ext

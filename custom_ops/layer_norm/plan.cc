@@ -1,0 +1,86 @@
+// How rows are shared out among threads, blocks and clusters. Pure functions of sizes and the GPU.
+#include "common/tune.h"
+#include "layer_norm/layer_norm.h"
+
+namespace paddle_ext {
+namespace {
+
+int VectorSize(const NormProblem& norm) { return kVectorBytes / SizeOf(norm.dtype); }
+bool IsRagged(const NormProblem& norm) { return norm.width % VectorSize(norm) != 0; }
+int64_t Accesses(const NormProblem& norm) {
+  return IsRagged(norm) ? norm.width : norm.width / VectorSize(norm);
+}
+int MaxCluster(const Gpu& gpu) { return gpu.arch >= 90 ? kMaxCluster : 1; }
+
+// Teams of at least `threads` threads, packed into blocks of up to `block_threads`. Few rows are
+// spread over the SMs before they are packed.
+Teams MakeTeams(int64_t threads, int block_threads, int64_t rows, const Gpu& gpu,
+                int max_lanes = kMaxTeamLanes) {
+  const int64_t cluster = Min(NextPowerOfTwo(CeilDiv(threads, max_lanes)), MaxCluster(gpu));
+  const int64_t share = CeilDiv(threads, cluster);
+  if (share > kMaxTeamLanes) return {};
+  const int lanes = share < kWarp ? NextPowerOfTwo(share) : RoundUp(share, kWarp);
+  const int teams = cluster > 1 ? 1 : Clamp(CeilDiv(rows, gpu.sm_count), 1, block_threads / lanes);
+  return {lanes, static_cast<int>(RoundUp(teams, CeilDiv(kWarp, lanes))),
+          static_cast<int>(cluster)};
+}
+
+int64_t PartialBytes(const LayerNormGrad& norm, int64_t rows) {
+  return norm.wants_params() ? rows * 2 * norm.width * SizeOf(AccumulatorOf(norm.dtype)) : 0;
+}
+
+}  // namespace
+
+FastForwardPlan PlanFast(const LayerNorm& norm, const Gpu& gpu) {
+  const int accesses = IsRagged(norm) ? 16 : Tune("FV", Accesses(norm) <= 32 ? 2 : 4);
+  return {MakeTeams(CeilDiv(Accesses(norm), accesses), Tune("FB", 128), norm.rows, gpu,
+                    Tune("FL", 512)),
+          accesses};
+}
+
+FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
+  // A ragged row may start anywhere in a vector.
+  const int size = VectorSize(norm);
+  const int64_t vectors = CeilDiv(norm.width + (IsRagged(norm) ? size - 1 : 0), size);
+  // Each tensor that is read has its ring. The sums of a block's teams later reuse the space.
+  const int ring_bytes =
+      (norm.sum_grad ? 3 : 2) * kBackwardStages * kBackwardVectors * kVectorBytes;
+  const int block_threads = Min(Tune("BB", kMaxTeamLanes), gpu.dynamic_shared_bytes() / ring_bytes);
+  const Teams teams =
+      MakeTeams(CeilDiv(vectors, kBackwardVectors), block_threads, norm.rows, gpu, Tune("BL", 512));
+  if (!teams || teams.threads() * ring_bytes > gpu.dynamic_shared_bytes()) return {};
+
+  const int blocks_per_sm = Clamp(Tune("BO", 1), 1, kMaxTeamLanes / teams.threads());
+  const int64_t clusters = Max(gpu.sm_count * blocks_per_sm / teams.cluster, size);
+  return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams))),
+          teams.threads() * ring_bytes};
+}
+
+Teams PlanGenericRows(const NormProblem& norm, const Gpu& gpu) {
+  const int64_t threads = Clamp(Accesses(norm) / 4, kWarp, kMaxTeamLanes * MaxCluster(gpu));
+  return MakeTeams(threads, 0, norm.rows, gpu);
+}
+
+GenericBackwardPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena& arena) {
+  const int64_t tiles = CeilDiv(Accesses(norm), kGenericColumnThreads);
+  const int64_t slabs = Clamp(8 * gpu.sm_count / tiles, 1, CeilDiv(norm.rows, 8));
+  return {tiles, slabs, arena.Take<double>(2 * Min(norm.rows, kGenericBatch)),
+          arena.Take(PartialBytes(norm, slabs))};
+}
+
+Choice Choose(const LayerNorm& norm, const Gpu& gpu) {
+  if (!UsesFast(norm, gpu)) return {"generic"};
+  return {PlanFast(norm, gpu).cluster > 1 ? "fast, cluster" : "fast"};
+}
+
+Choice Choose(const LayerNormGrad& norm, const Gpu& gpu) {
+  if (UsesFast(norm, gpu)) {
+    const FastBackwardPlan plan = PlanFast(norm, gpu);
+    return {plan.cluster > 1 ? "fast, cluster" : "fast", PartialBytes(norm, plan.clusters)};
+  }
+  Arena arena;
+  PlanGeneric(norm, gpu, arena);
+  return {"generic", arena.bytes()};
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,13 @@
+#include "linear/linear.h"
+
+namespace paddle_ext {
+
+void RunOnCpu(const Linear& linear) { RunOnCpu(linear.Out()); }
+
+void RunOnCpu(const LinearGrad& linear) {
+  if (linear.input_grad) RunOnCpu(linear.InputGrad());
+  if (linear.weight_grad) RunOnCpu(linear.WeightGrad());
+  if (linear.bias_grad) RunOnCpu(linear.BiasGrad());
+}
+
+}  // namespace paddle_ext

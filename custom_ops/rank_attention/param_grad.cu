@@ -1,0 +1,119 @@
+// P_grad[block] = sum over the live pairs of `block` of outer(x[j], out_grad[i]): R * R products
+// [D, pairs] @ [pairs, C] whose depths depend on the table.
+//
+// The pairs are sorted by block, and the sorted list is cut into equal slices, so that skewed ranks
+// cost nothing. A thread block takes one slice and one tile of [D, C], and gathers rows as it
+// loads. A bucket that lies within a slice is written straight out. One that crosses a cut, which
+// only the first and last of a slice can, leaves partial sums that a second kernel adds in order.
+#include "rank_attention/tile_gemm.cuh"
+
+namespace paddle_ext {
+namespace {
+
+DEVICE int SliceLength(const RankTable& table, const ParamGradPlan& plan) {
+  return plan.buckets.starts[table.dead()] / plan.slices + 1;
+}
+
+// Where a slice leaves its share of the bucket that starts at `bucket_begin`.
+template <typename T>
+DEVICE T* PartialOf(const RankParamGrad& grad, const ParamGradPlan& plan, int slice, int length,
+                    int bucket_begin) {
+  const bool starts_here = bucket_begin >= slice * length;
+  return static_cast<T*>(plan.partials) + (slice * 2 + starts_here) * grad.d * grad.c;
+}
+
+template <typename Engine>
+__global__ void __launch_bounds__(kTileThreads, 3)
+    SumSlices(RankParamGrad grad, ParamGradPlan plan) {
+  using T = typename Engine::Element;
+  constexpr int kRun = 1024;
+  __shared__ RowPair pairs[kRun];
+  const int d = grad.d, c = grad.c, tiles_across = CeilDiv(c, Engine::kColumns);
+  const int slice = blockIdx.x / int(plan.tiles), tile = blockIdx.x % int(plan.tiles);
+  const int first_row = tile / tiles_across * kRankTileRows;
+  const int first_column = tile % tiles_across * Engine::kColumns;
+  WaitForPreviousKernel();
+  LetNextKernelStart();
+
+  const int length = SliceLength(grad.table, plan);
+  for (int block = 0; block < grad.table.dead(); ++block) {
+    const int bucket_begin = plan.buckets.starts[block],
+              bucket_end = plan.buckets.starts[block + 1];
+    const int begin = max(bucket_begin, slice * length),
+              end = min(bucket_end, (slice + 1) * length);
+    if (begin >= end) continue;
+
+    Engine engine;
+    for (int first = begin; first < end; first += kRun) {
+      const int count = min(kRun, end - first);
+      for (int i = threadIdx.x; i < RoundUp(count, kStepDepth<T>); i += kTileThreads) {
+        pairs[i] = i < count ? plan.pairs[first + i] : RowPair{-1, -1};
+      }
+      Accumulate<false, false>(engine, count, [&](auto& a, auto& b, int depth) {
+        a.Fetch(static_cast<const T*>(grad.features), d, first_row,
+                [&](int k) { return pairs[depth + k].feature; });
+        b.Fetch(static_cast<const T*>(grad.out_grad), c, first_column,
+                [&](int k) { return pairs[depth + k].gradient; });
+      });
+    }
+    T* out = begin == bucket_begin && end == bucket_end
+                 ? static_cast<T*>(grad.param_grad) + block * grad.d * c
+                 : PartialOf<T>(grad, plan, slice, length, bucket_begin);
+    StoreTile(engine, out, c, first_column,
+              [&](int row) { return first_row + row < d ? first_row + row : -1; });
+  }
+}
+
+// Finishes the blocks that no single slice wrote. Four lanes share N elements and take the slices
+// in turn. An index out of range makes the whole gradient NaN.
+template <typename T, int N>
+__global__ void AddSlices(RankParamGrad grad, ParamGradPlan plan, unsigned blocks_per_bucket) {
+  const int block = blockIdx.x / blocks_per_bucket, turn = threadIdx.x % 4;
+  const int64_t index =
+      (int64_t{blockIdx.x % blocks_per_bucket} * blockDim.x + threadIdx.x) / 4 * N;
+  const int64_t size = grad.d * grad.c;
+  WaitForPreviousKernel();
+
+  const int* starts = plan.buckets.starts;
+  const bool valid = starts[grad.table.out_of_range()] == grad.table.pairs();
+  const int length = SliceLength(grad.table, plan), begin = starts[block], end = starts[block + 1];
+  const int first = begin / length, last = begin == end ? -1 : (end - 1) / length;
+  if (valid && first == last) return;
+
+  T totals[N] = {};
+  if (valid && index < size) {
+#pragma unroll 8
+    for (int slice = first + turn; slice <= last; slice += 4) {
+      const auto part = Vector<T, N>::Load(PartialOf<T>(grad, plan, slice, length, begin) + index);
+#pragma unroll
+      for (int i = 0; i < N; ++i) totals[i] += part[i];
+    }
+  }
+  const auto sum = Vector<T, N>::From([&](int i) { return valid ? WarpSum(totals[i], 4) : NAN; });
+  if (turn == 0 && index < size) sum.Store(static_cast<T*>(grad.param_grad) + block * size + index);
+}
+
+}  // namespace
+
+Status Launch(const RankParamGrad& grad, const Queue& queue) {
+  Arena arena(queue.workspace);
+  const ParamGradPlan plan = Plan(grad, queue.gpu, arena);
+  RETURN_IF_ERROR(LaunchIndex(grad, plan, queue));
+  RETURN_IF_ERROR(DispatchEngine(grad, plan.tile_columns, [&](auto engine) {
+    return LaunchKernel(SumSlices<decltype(engine)>,
+                        {plan.tiles * plan.slices, kTileThreads, 0, 1, Start::kEarly}, queue, grad,
+                        plan);
+  }));
+  return DispatchWide(grad.dtype, [&](auto type) {
+    using T = decltype(type);
+    return DispatchVectorSize<T>(grad.d * grad.c, [&](auto size) {
+      constexpr int kThreads = 256;
+      const int64_t blocks = CeilDiv(grad.d * grad.c / size() * 4, kThreads);
+      return LaunchKernel(AddSlices<T, size()>,
+                          {blocks * grad.table.dead(), kThreads, 0, 1, Start::kEarly}, queue, grad,
+                          plan, blocks);
+    });
+  });
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,114 @@
+// out[row] = sum over the row's terms of in[source] @ P[block]: the forward, and with P transposed
+// the gradient of x. Both come as a sorted list of terms for each row (index.cu).
+//
+// A thread block owns 64 rows of one rank and a tile of columns, and merges the rows' lists. Each
+// round takes the lowest block that any row has next, and multiplies for all the rows that have it;
+// the others read zeros. A table of page views takes R rounds, and any other table just takes more.
+#include "rank_attention/tile_gemm.cuh"
+
+namespace paddle_ext {
+namespace {
+
+constexpr int kNoBlock = INT32_MAX;
+
+// The positions in plan.rows of the tile's rows. Tiles do not straddle ranks.
+DEVICE Span RowsOfTile(const Buckets& buckets, int tile) {
+  for (int bucket = 0; bucket < buckets.count; ++bucket) {
+    const int begin = buckets.starts[bucket], count = buckets.starts[bucket + 1] - begin;
+    const int skipped = tile * kRankTileRows;
+    if (skipped < count) return {begin + skipped, count - skipped};
+    tile -= CeilDiv(count, kRankTileRows);
+  }
+  return {};
+}
+
+// One element from its own terms alone.
+template <typename T>
+DEVICE T Recompute(const RankProduct& product, const ProductPlan& plan, int row, int column) {
+  T sum = 0;
+  for (int i = 0; i < plan.spans[row].count; ++i) {
+    const Term term = plan.terms[plan.spans[row].begin + i];
+    const T* in = static_cast<const T*>(product.in) + term.source * product.depth();
+    const T* param = static_cast<const T*>(product.param) + term.block * product.d * product.c;
+    for (int64_t k = 0; k < product.depth(); ++k) {
+      sum += in[k] * param[product.transposed ? column * product.c + k : k * product.c + column];
+    }
+  }
+  return sum;
+}
+
+template <typename Engine, bool kTransposed>
+__global__ void __launch_bounds__(kTileThreads, 3)
+    MergeTerms(RankProduct product, ProductPlan plan) {
+  using T = typename Engine::Element;
+  __shared__ int rows[kRankTileRows], sources[kRankTileRows], lowest[kTileThreads / kWarp];
+  const int depth = product.depth(), width = product.width();
+  const unsigned tiles_across = CeilDiv(width, Engine::kColumns);
+  const int first_column = blockIdx.x % tiles_across * Engine::kColumns;
+  WaitForPreviousKernel();
+  const Span tile = RowsOfTile(plan.buckets, blockIdx.x / tiles_across);
+  if (tile.count == 0) return;
+
+  // The first 64 threads each follow one row's list.
+  const int row =
+      threadIdx.x < min(tile.count, kRankTileRows) ? plan.rows[tile.begin + threadIdx.x] : -1;
+  if (threadIdx.x < kRankTileRows) rows[threadIdx.x] = row;
+  Span list = row < 0 ? Span{} : plan.spans[row];
+  const auto pop = [&] { return list.count-- > 0 ? plan.terms[list.begin++] : Term{kNoBlock}; };
+  Term next = pop();
+  bool suspect = row >= 0 && !product.table.InRange(row);
+
+  Engine engine;
+  while (true) {
+    const int warp_lowest = __reduce_min_sync(~0u, next.block);
+    if (threadIdx.x % kWarp == 0) lowest[threadIdx.x / kWarp] = warp_lowest;
+    __syncthreads();
+    const int block = min(lowest[0], lowest[1]);
+    if (block == kNoBlock) break;
+    if (threadIdx.x < kRankTileRows) sources[threadIdx.x] = next.block == block ? next.source : -1;
+    if (next.block == block) next = pop();
+
+    const T* param = static_cast<const T*>(product.param) + block * product.d * product.c;
+    Accumulate<true, kTransposed>(engine, depth, [&](auto& a, auto& b, int first) {
+      a.Fetch(static_cast<const T*>(product.in), depth, first, [&](int r) { return sources[r]; });
+      const int first_d = kTransposed ? first_column : first, d = product.d;
+      b.Fetch(param, product.c, kTransposed ? first : first_column,
+              [&](int r) { return first_d + r < d ? first_d + r : -1; });
+    });
+  }
+  T* out = static_cast<T*>(product.out);
+  StoreTile(engine, out, width, first_column, [&](int r) { return rows[r]; });
+
+  // Rare: a row with an index out of range becomes NaN, and a row that sat out a round must not
+  // keep the NaN that its zeros made of an Inf in that block.
+  engine.ForEachRun([&](int, int, const T* values) {
+#pragma unroll
+    for (int i = 0; i < Engine::kRun; ++i) suspect |= isnan(values[i]);
+  });
+  if (!__syncthreads_or(suspect)) return;
+  for (int i = threadIdx.x; i < kRankTileRows * Engine::kColumns; i += kTileThreads) {
+    const int target = rows[i / Engine::kColumns], column = first_column + i % Engine::kColumns;
+    if (target < 0 || column >= width) continue;
+    T& element = out[int64_t{target} * width + column];
+    if (isnan(element)) element = Recompute<T>(product, plan, target, column);
+    if (!product.table.InRange(target)) element = NAN;
+  }
+}
+
+}  // namespace
+
+Status Launch(const RankProduct& product, const Queue& queue) {
+  Arena arena(queue.workspace);
+  const ProductPlan plan = Plan(product, queue.gpu, arena);
+  RETURN_IF_ERROR(LaunchIndex(product, plan, queue));
+  const int64_t tiles_down = product.table.rows / kRankTileRows + plan.buckets.count;
+  const Grid grid{tiles_down * CeilDiv(product.width(), plan.tile_columns), kTileThreads, 0, 1,
+                  Start::kEarly};
+  return DispatchEngine(product, plan.tile_columns, [&](auto engine) {
+    using Engine = decltype(engine);
+    return LaunchKernel(product.transposed ? MergeTerms<Engine, true> : MergeTerms<Engine, false>,
+                        grid, queue, product, plan);
+  });
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,59 @@
+// Paddle's packed layouts for int8 and int4 weights. docs/formats.md draws them.
+//
+// A value q is stored as the unsigned code q + 2^(bits - 1). From arch 75 on, a 128-byte tile holds
+// 64 values of k for 2 (int8) or 4 (int4) adjacent channels, and tiles run along k first. Each
+// 16-byte piece of a tile belongs to one channel, and its word w holds the pairs
+// (2w, 2w + 1) + 8 * octet: the first of a pair in the low half, the octets in ascending bits.
+#pragma once
+
+#include "common/numbers.h"
+
+namespace paddle_ext {
+
+inline constexpr int kTileDepth = 64, kTileBytes = 128, kPieceBytes = 16;
+
+// The weight W[k, n] is code(k, n) * scale[k / group_size, n], rounded to `dtype`.
+struct PackedWeight {
+  Dtype dtype;
+  int bits;
+  int group_size;  // 64 or 128; or -1 for one scale a channel.
+  int64_t k, n;
+  uint8_t* codes;
+  void* scale;
+
+  HOST_DEVICE int64_t ScaleRow(int64_t depth) const {
+    return group_size < 0 ? 0 : depth >> (group_size == 64 ? 6 : 7);
+  }
+  HOST_DEVICE int64_t scale_rows() const { return group_size < 0 ? 1 : CeilDiv(k, group_size); }
+  HOST_DEVICE int64_t bytes() const { return k * n * bits / 8; }
+};
+
+template <int kBits>
+struct Layout {
+  static constexpr int kTileChannels = kTileBytes * 8 / kBits / kTileDepth;
+  static constexpr int kPieceDepth = kPieceBytes * 8 / kBits, kPieceOctets = kPieceDepth / 8;
+  static constexpr int kZero = 1 << (kBits - 1), kMask = (1 << kBits) - 1;
+
+  // The byte offset of the piece that holds (k, n), in a weight of `depth` rows.
+  static HOST_DEVICE int64_t PieceOffset(uint64_t k, uint64_t n, int64_t depth) {
+    const int64_t tile = n / kTileChannels * (depth / kTileDepth) + k / kTileDepth;
+    return tile * kTileBytes + n % kTileChannels * (kTileBytes / kTileChannels) +
+           k % kTileDepth / kPieceDepth * kPieceBytes;
+  }
+
+  // q for the i-th k of a piece.
+  static HOST_DEVICE float Level(const uint32_t* piece, int i) {
+    const uint32_t code = piece[i % 8 / 2] >> (i % 2 * 16 + i / 8 * kBits) & kMask;
+    return BitCast<float>(code | 0x4b000000u) - (0x1p23f + kZero);
+  }
+};
+
+template <typename Body>
+auto DispatchPacked(const PackedWeight& weight, Body body) {
+  return DispatchHalf(weight.dtype, [&](auto type) {
+    return weight.bits == 8 ? body(type, std::integral_constant<int, 8>{})
+                            : body(type, std::integral_constant<int, 4>{});
+  });
+}
+
+}  // namespace paddle_ext

@@ -1,0 +1,192 @@
+// weight_only_linear and its gradient, and the conversions to and from the packed weight.
+#include "binding/checks.h"
+#include "weight_only/weight_only.h"
+
+namespace paddle_ext {
+namespace {
+
+int CheckBits(const Call& call) {
+  return 8 >> (call.has_attr("algo")
+                   ? CheckOption(call, "algo", {"weight_only_int8", "weight_only_int4"})
+                   : CheckOption(call, "weight_dtype", {"int8", "int4"}));
+}
+
+int CheckGroupSize(const Call& call) {
+  const int size = call.attr<int>("group_size");
+  if (size != -1 && size != 64 && size != 128) {
+    Refuse("group_size is ", size, "; it must be -1, 64 or 128");
+  }
+  return size;
+}
+
+// Returns whether the weight has the layout of arch 70. All others share one; 0 stands for any.
+bool CheckArch(const Call& call) {
+  const int arch = call.attr<int>("arch");
+  for (const int known : {0, 70, 75, 80, 86, 89, 90, 100}) {
+    if (arch == known) return arch == 70;
+  }
+  Refuse("arch is ", arch, "; it must be None, 75, 80, 86, 89, 90 or 100 (or 70, to quantize)");
+}
+
+struct Sizes {
+  int64_t k, n;
+};
+
+Sizes CheckPackable(const Arg& arg, Sizes sizes) {
+  if ((sizes.k > 0 && sizes.k % kTileDepth != 0) || (sizes.n > 0 && sizes.n % 16 != 0)) {
+    Refuse(arg.name, " has shape ", arg.shape, ", so K = ", sizes.k, " and N = ", sizes.n,
+           "; the packed layout needs K to be a multiple of 64 and N of 16");
+  }
+  return sizes;
+}
+
+Sizes CheckPacked(const Call& call, const Arg& weight) {
+  const int bits = CheckBits(call);
+  CheckRank(weight, 2, bits == 8 ? "[N, K]" : "[N / 2, K]");
+  return CheckPackable(weight, {weight.shape[1], Scaled(weight.shape[0], 8 / bits)});
+}
+
+Shape ScaleShape(const Call& call, Sizes sizes) {
+  const int group_size = CheckGroupSize(call);
+  return group_size < 0 ? Shape{sizes.n} : Shape{Scaled(sizes.k, 1, group_size), sizes.n};
+}
+
+Sizes CheckWeight(const Call& call, const Arg& weight, const Arg& scale) {
+  const Sizes sizes = CheckPacked(call, weight);
+  const Shape needed = ScaleShape(call, sizes);
+  CheckShape(scale, needed, needed.size() == 1 ? "[N]" : "[ceil(K / group_size), N]");
+  return sizes;
+}
+
+PackedWeight WeightOf(const Call& call, const Arg& weight, const Arg& scale) {
+  const auto [k, n] = CheckPacked(call, weight);
+  return {scale.dtype,
+          CheckBits(call),
+          call.attr<int>("group_size"),
+          k,
+          n,
+          static_cast<uint8_t*>(weight.data),
+          scale.data};
+}
+
+namespace linear {
+
+void InferShapes(Call& call) {
+  const Arg &x = call["x"], &out_grad = call["out_grad"];
+  if (CheckArch(call)) {
+    Refuse(
+        "arch is 70; it must be 75 or newer. paddle_ext.quant.convert_arch70 repacks the weight");
+  }
+  const auto [k, n] = CheckWeight(call, call["weight"], call["weight_scale"]);
+  CheckHasAxis(x);
+  CheckHasAxis(out_grad);
+  const Shape& leading = x ? x.shape : out_grad.shape;
+  CheckShape(x, WithLastSize(leading, k), "the last size is the weight's K");
+  CheckShape(out_grad, WithLastSize(leading, n), "the shape of out");
+  CheckShape(call["bias"], {n}, "the weight's N");
+  call.SetShape("out", WithLastSize(leading, n));
+  call.SetShape("x_grad", WithLastSize(leading, k));
+  call.SetShape("bias_grad", {n});
+}
+
+void InferDtypes(Call& call) {
+  const Arg& first = call["x"] ? call["x"] : call["out_grad"];
+  CheckDtype(first, kHalfTypes);
+  CheckDtype(call["weight"], {Dtype::kInt8});
+  for (const char* name : {"bias", "weight_scale", "out_grad"}) CheckSameDtype(call[name], first);
+  for (Arg& output : call.outputs) output.dtype = first.dtype;
+}
+
+void Multiply(const Call& call, bool backward, const Arg& in, const void* bias, const Arg& out) {
+  if (out.numel() == 0) return;
+  call.Execute(WeightOnlyGemm{WeightOf(call, call["weight"], call["weight_scale"]), backward,
+                              in.Count(0, in.rank() - 1), in.data, bias, out.data});
+}
+
+void RunForward(const Call& call) {
+  Multiply(call, false, call["x"], call["bias"].data, call["out"]);
+}
+
+void RunBackward(const Call& call) {
+  const Arg& dy = call["out_grad"];
+  if (dy.numel() == 0) return call.ZeroOutputs();
+  if (const Arg& bias_grad = call["bias_grad"]) {
+    const int64_t n = bias_grad.numel();
+    call.Execute(ColumnSum{dy.dtype, dy.numel() / n, n, dy.data, bias_grad.data});
+  }
+  if (call["x_grad"]) Multiply(call, true, dy, nullptr, call["x_grad"]);
+}
+
+}  // namespace linear
+
+constexpr Steps kQuantize{
+    [](Call& call) {
+      const Arg& x = call["x"];
+      CheckArch(call);
+      CheckRank(x, 2, "[K, N]");
+      const Sizes sizes = CheckPackable(x, {x.shape[0], x.shape[1]});
+      call.SetShape("out", {Scaled(sizes.n, CheckBits(call), 8), sizes.k});
+      call.SetShape("scale", ScaleShape(call, sizes));
+    },
+    [](Call& call) {
+      CheckDtype(call["x"], kHalfTypes);
+      call.SetDtype("out", Dtype::kInt8);
+      call.SetDtype("scale", call["x"].dtype);
+    },
+    [](const Call& call) {
+      call.Execute(WeightQuantize{call["x"].data, WeightOf(call, call["out"], call["scale"]),
+                                  CheckArch(call)});
+    }};
+
+constexpr Steps kDequantize{
+    [](Call& call) {
+      const auto [k, n] = CheckWeight(call, call["x"], call["scale"]);
+      call.SetShape("out", {k, n});
+    },
+    [](Call& call) {
+      CheckDtype(call["x"], {Dtype::kInt8});
+      CheckDtype(call["scale"], kHalfTypes);
+      call.SetDtype("out", call["scale"].dtype);
+    },
+    [](const Call& call) {
+      call.Execute(WeightDequantize{WeightOf(call, call["x"], call["scale"]), call["out"].data});
+    }};
+
+constexpr Steps kConvert{[](Call& call) {
+                           CheckPacked(call, call["x"]);
+                           call.SetShape("out", call["x"].shape);
+                         },
+                         [](Call& call) {
+                           CheckDtype(call["x"], {Dtype::kInt8});
+                           call.SetDtype("out", Dtype::kInt8);
+                         },
+                         [](const Call& call) {
+                           call.Execute(ConvertArch70{static_cast<const uint8_t*>(call["x"].data),
+                                                      WeightOf(call, call["out"], Arg{})});
+                         }};
+
+const Attr kAlgo{"algo", AttrType::kString}, kArch{"arch", AttrType::kInt},
+    kGroupSize{"group_size", AttrType::kInt};
+const std::vector<Attr> kLinearAttrs = {{"weight_dtype", AttrType::kString}, kArch, kGroupSize};
+constexpr Steps kBackward{linear::InferShapes, linear::InferDtypes, linear::RunBackward};
+
+const bool kRegistered[] = {
+    Register({"weight_only_linear",
+              {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}},
+              {"out"},
+              kLinearAttrs,
+              {linear::InferShapes, linear::InferDtypes, linear::RunForward}},
+             {{{"x", {"weight", "weight_scale"}}, {"bias", {"weight", "weight_scale"}}},
+              {{"out_grad"}},
+              kBackward}),
+    RegisterCallableBackward({"weight_only_linear_backward",
+                              {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}, {"out_grad"}},
+                              {"x_grad"},
+                              kLinearAttrs,
+                              kBackward}),
+    Register({"weight_quantize", {{"x"}}, {"out", "scale"}, {kAlgo, kArch, kGroupSize}, kQuantize}),
+    Register({"weight_dequantize", {{"x"}, {"scale"}}, {"out"}, {kAlgo, kGroupSize}, kDequantize}),
+    Register({"convert_arch70", {{"x"}}, {"out"}, {kAlgo}, kConvert})};
+
+}  // namespace
+}  // namespace paddle_ext

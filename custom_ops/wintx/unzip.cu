@@ -1,0 +1,133 @@
+// out[b, k, n] = T(level(b, k, n) * (local_scale(b, k / 64, n) * super_scale[b, n]))
+//
+// All tensors are row-major with the columns last. A thread takes N adjacent columns and a few
+// packed rows of one group, loads them all, and decodes in registers. Neighbouring threads take
+// neighbouring columns, so a warp stores 512 contiguous bytes of each output row.
+#include "common/launch.cuh"
+#include "common/tune.h"
+#include "common/vector.cuh"
+#include "wintx/decode.h"
+#include "wintx/wintx.h"
+
+namespace paddle_ext {
+namespace {
+
+constexpr int kThreads = 128;
+
+// A thread's work: one of the kParts parts of a group, from `column` on.
+struct Share {
+  int64_t column, entry, group;  // `group` counts across the batch.
+  int part;
+
+  template <int N, int kParts>
+  static DEVICE Share Of(const WinxUnzip& unzip) {
+    const unsigned tiles = CeilDiv(unzip.columns, kThreads * N), strip = blockIdx.x / tiles;
+    return {(int64_t{blockIdx.x % tiles} * kThreads + threadIdx.x) * N,
+            strip / kParts / static_cast<unsigned>(unzip.groups), strip / kParts,
+            static_cast<int>(strip % kParts)};
+  }
+
+  template <typename T>
+  DEVICE T* At(T* tensor, int64_t row, const WinxUnzip& unzip) const {
+    return tensor + row * unzip.columns + column;
+  }
+};
+
+template <typename T, int N, int kParts>
+__global__ void __launch_bounds__(kThreads) UnzipInt2(WinxUnzip unzip) {
+  using namespace int2_format;
+  using Bytes = Integers<uint8_t, N>;
+  constexpr int kPackedRows = PackedRowsPerGroup(WintxFormat::kInt2) / kParts;
+  const Share share = Share::Of<N, kParts>(unzip);
+  if (share.column >= unzip.columns) return;
+
+  const int64_t first = (share.group * kParts + share.part) * kPackedRows;
+  Bytes packed[kPackedRows];
+#pragma unroll
+  for (int p = 0; p < kPackedRows; ++p) {
+    packed[p] = Bytes::Load(share.At(static_cast<const uint8_t*>(unzip.zipped), first + p, unzip));
+  }
+  const int64_t nibble = share.group + share.entry * (unzip.nibble_stride - unzip.groups);
+  const Bytes local = Bytes::Load(share.At(unzip.local_scale, nibble / 2, unzip));
+  const auto code_scale = Vector<float, N>::Load(share.At(unzip.code_scale, share.entry, unzip));
+  const auto code_zp = Vector<float, N>::Load(share.At(unzip.code_zp, share.entry, unzip));
+  const auto super =
+      Vector<T, N>::Load(share.At(static_cast<const T*>(unzip.super_scale), share.entry, unzip));
+  const auto step =
+      Vector<float, N>::From([&](int i) { return LocalScale(local.at[i], nibble) * super[i]; });
+
+#pragma unroll
+  for (int p = 0; p < kPackedRows; ++p) {
+    uint32_t codes[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) codes[i] = Code(packed[p].at[i], code_scale[i], code_zp[i]);
+#pragma unroll
+    for (int row = 0; row < 4; ++row) {
+      Vector<T, N>::From([&](int i) {
+        return Level(codes[i], row) * step[i];
+      }).Store(share.At(static_cast<T*>(unzip.out), (first + p) * 4 + row, unzip));
+    }
+  }
+}
+
+// The parts share out words 0 to 8. Each reads word 9 for the scale, and the last writes its row.
+template <typename T, int N, int kParts>
+__global__ void __launch_bounds__(kThreads) UnzipInt25(WinxUnzip unzip) {
+  using namespace int25_format;
+  using Words = Integers<uint16_t, N>;
+  constexpr int kWords = kScaleWord / kParts;
+  const Share share = Share::Of<N, kParts>(unzip);
+  if (share.column >= unzip.columns) return;
+
+  const auto load = [&](int word) {
+    const int64_t row = share.group * PackedRowsPerGroup(WintxFormat::kInt25) + word;
+    return Words::Load(share.At(static_cast<const uint16_t*>(unzip.zipped), row, unzip));
+  };
+  Words packed[kWords];
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) packed[w] = load(share.part * kWords + w);
+  const Words last = load(kScaleWord);
+  const auto super =
+      Vector<T, N>::Load(share.At(static_cast<const T*>(unzip.super_scale), share.entry, unzip));
+  const auto step =
+      Vector<float, N>::From([&](int i) { return LocalScale(last.at[i]) * super[i]; });
+
+  const auto store = [&](const Words& words, int word, int row) {
+    const int64_t out_row = share.group * kWintxGroup + word * kRowsPerWord + row;
+    Vector<T, N>::From([&](int i) {
+      return Level(words.at[i], row) * step[i];
+    }).Store(share.At(static_cast<T*>(unzip.out), out_row, unzip));
+  };
+#pragma unroll
+  for (int w = 0; w < kWords; ++w) {
+#pragma unroll
+    for (int row = 0; row < kRowsPerWord; ++row) store(packed[w], share.part * kWords + w, row);
+  }
+  if (share.part == kParts - 1) store(last, kScaleWord, 0);
+}
+
+}  // namespace
+
+Status Launch(const WinxUnzip& unzip, const Queue& queue) {
+  return DispatchHalf(unzip.dtype, [&](auto type) {
+    using T = decltype(type);
+    return DispatchVectorSize<T>(unzip.columns, [&](auto size) {
+      constexpr int N = size();
+      const auto launch = [&](auto kernel, int parts) {
+        const int64_t strips = unzip.batch * unzip.groups * parts;
+        return LaunchKernel(kernel, {strips * CeilDiv(unzip.columns, kThreads * N), kThreads},
+                            queue, unzip);
+      };
+      const int u = Tune("UP", 1);
+      if (unzip.format == WintxFormat::kInt2)
+        return u == 0   ? launch(UnzipInt2<T, N, 2>, 2)
+               : u == 1 ? launch(UnzipInt2<T, N, 4>, 4)
+                        : launch(UnzipInt2<T, N, 8>, 8);
+      return u == 0   ? launch(UnzipInt25<T, N, 1>, 1)
+             : u == 1 ? launch(UnzipInt25<T, N, 3>, 3)
+                      : launch(UnzipInt25<T, N, 9>, 9);
+    });
+  });
+}
+
+}  // namespace paddle_ext

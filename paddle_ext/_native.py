@@ -1,0 +1,60 @@
+"""Loads the native library, once a process."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.util
+import threading
+import warnings
+from typing import Any
+
+import paddle
+
+from paddle_ext.builder import Build, ensure_built
+from paddle_ext.builder.recipe import cpp_extension
+from paddle_ext.builder.toolchain import find_blas, nvidia_wheel_folders
+
+_lock = threading.Lock()  # Registering an op twice ends the process.
+
+
+def builtins_work_on_gpu() -> bool:
+    """False where Paddle 2.6 from PyPI, which has no code past sm_89, meets a newer GPU."""
+    if not paddle.is_compiled_with_cuda() or paddle.device.cuda.device_count() == 0:
+        return False
+    from_pypi = paddle.__version__.startswith("2.") and paddle.version.cuda().startswith("11")
+    return not from_pypi or paddle.device.cuda.get_device_capability(0)[0] < 9
+
+
+def _preload(build: Build) -> None:
+    """Open this environment's libraries, as the build may have been made in another."""
+    ctypes.CDLL(str(find_blas()))
+    for folder in nvidia_wheel_folders(build.cuda_major) if build.cuda_major else []:
+        for library in folder.glob(f"lib/libcublasLt.so.{build.cuda_major}"):
+            ctypes.CDLL(str(library))
+            return
+
+
+@functools.cache
+def _load() -> Any:
+    build = ensure_built()
+    _preload(build)
+    cpp_extension.load_op_meta_info_and_register_op(str(build.ops_library))
+    spec = importlib.util.spec_from_file_location("paddle_ext_native", build.module_library)
+    assert spec and spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if build.cuda_major and paddle.device.cuda.device_count() and not builtins_work_on_gpu():
+        warnings.warn(
+            f"Paddle {paddle.__version__} has no code for this GPU, and its built-in ops fail there "
+            "without an error. paddle_ext's ops work. Get Paddle 3 from Paddle's own index: "
+            "https://www.paddlepaddle.org.cn/en/install/quick",
+            stacklevel=2,
+        )
+    return module
+
+
+def native() -> Any:
+    """The pybind11 module, with every op registered. Builds on first use."""
+    with _lock:
+        return _load()

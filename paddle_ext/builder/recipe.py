@@ -1,0 +1,114 @@
+"""The compile and link commands. Paddle's own flags come from `paddle.utils.cpp_extension`.
+
+There are two libraries. The ops library needs no Python, so that a C++ predictor can load it. The
+Python module links against it.
+"""
+
+from __future__ import annotations
+
+import json
+import sysconfig
+import warnings
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from paddle_ext.builder.target import SOURCES, Target
+from paddle_ext.builder.toolchain import PADDLE_LIBS, Compiler, Cuda, find_blas, find_cxx
+from paddle_ext.errors import SetupError
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # Paddle warns here that ccache is missing.
+    from paddle.utils import cpp_extension
+
+OPS_LIBRARY = "libpaddle_ext.so"
+MODULE_LIBRARY = "paddle_ext_native.so"
+MODULE_SOURCE = SOURCES / "binding/module.cc"
+
+
+@dataclass(frozen=True)
+class Unit:
+    """One source file and how to compile it."""
+
+    source: Path
+    compiler: Compiler
+    flags: tuple[str, ...]
+
+    def command(self, *output: str) -> list[str]:
+        return [*self.compiler.command, f"-I{SOURCES}", *self.flags, str(self.source), *output]
+
+
+class Recipe:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.cxx = find_cxx()
+        self.cuda = Cuda.find() if target.archs else None
+        self.extension = cpp_extension.CppExtension([str(MODULE_SOURCE)])
+        if not Path(sysconfig.get_path("include"), "Python.h").exists():
+            raise SetupError("Python.h was not found: install it (`apt-get install python3-dev`)")
+
+    def units(self) -> list[Unit]:
+        """The slowest to compile come first."""
+        sources = sorted(SOURCES.glob("*/*.cu")) if self.cuda else []
+        sources += sorted(SOURCES.glob("*/*.cc"))
+        return [self._unit(source) for source in sources]
+
+    def _unit(self, source: Path) -> Unit:
+        flags = ["-std=c++17", "-c"]
+        if self.cuda and source.suffix == ".cu":
+            flags += ["-O3", "-Xcompiler=-fPIC", "-Xfatbin=-compress-all", *self.cuda.includes[-1:]]
+            flags += [f"-ccbin={self.cxx.command[-1]}", "--expt-relaxed-constexpr"]
+            for arch in self.target.archs:
+                name = "90a" if arch == 90 else arch
+                flags.append(f"-gencode=arch=compute_{name},code=sm_{name}")
+            return Unit(source, self.cuda.nvcc, tuple(flags))
+
+        flags += ["-fPIC", "-D_GLIBCXX_USE_CXX11_ABI=1"]
+        if source.parent.name != "binding" and source.name != "op.cc":
+            # Exceptions from arithmetic are never read, and ignoring them lets selects vectorize.
+            flags += ["-O3", "-Wall", "-fopenmp", "-fno-trapping-math", "-fno-math-errno"]
+            flags += ["-mavx2", "-mfma"] if self.target.cpu.endswith("+avx2") else []
+            return Unit(source, self.cxx, tuple(flags))
+
+        flags += ["-O2", "-DPADDLE_EXT_CUDA"] if self.cuda else ["-O2"]
+        if source.parent.name == "binding":
+            flags += [f"-I{folder}" for folder in self.extension.include_dirs]
+            flags += self.extension.extra_compile_args
+        if self.cuda and source.name == "cuda_device.cc":
+            flags += ["-DPADDLE_WITH_CUDA", *self.cuda.includes]
+        if source == MODULE_SOURCE:
+            flags += [f"-DPADDLE_EXT_BUILD={json.dumps(json.dumps(self._description()))}"]
+        return Unit(source, self.cxx, tuple(flags))
+
+    def _description(self) -> dict[str, object]:
+        description = asdict(self.target)
+        del description["sources"]  # Or every change would compile the module again.
+        nvcc = self.cuda.nvcc.version.split(", V")[-1].split()[0] if self.cuda else None
+        return {**description, "compiler": self.cxx.version.partition("\n")[0], "nvcc": nvcc}
+
+    def link_ops(self, objects: list[Path], folder: Path) -> list[str]:
+        libraries = [*PADDLE_LIBS.glob("libphi*.so"), PADDLE_LIBS / "libcommon.so", find_blas()]
+        # One OpenMP runtime a process: Paddle's, where it ships one.
+        intel_openmp = list(PADDLE_LIBS.glob("libiomp5.so"))
+        flags = [] if intel_openmp else ["-fopenmp"]
+        if self.cuda:
+            libraries.append(self.cuda.cublas)
+            # A private CUDA runtime, so that nvcc need not be of Paddle's CUDA version.
+            flags += [f"-L{path}" for path in self.cuda.home.glob("lib*") if path.is_dir()]
+            flags += ["-lcudart_static", "-Wl,--exclude-libs,ALL", "-ldl", "-lrt", "-pthread"]
+        flags += [f"-Wl,-soname,{OPS_LIBRARY}", "-Wl,-Bsymbolic-functions"]
+        return self._link(objects, libraries + intel_openmp, flags, folder / OPS_LIBRARY)
+
+    def link_module(self, module_object: Path, folder: Path) -> list[str]:
+        flags = [f"-L{folder}", f"-l:{OPS_LIBRARY}", "-Wl,-rpath,$ORIGIN"]
+        for path in self.extension.library_dirs:
+            flags += [f"-L{path}", "-Xlinker", f"-rpath={path}"]
+        flags += self.extension.extra_link_args
+        return self._link([module_object], [], flags, folder / MODULE_LIBRARY)
+
+    def _link(
+        self, objects: list[Path], libraries: list[Path], flags: list[str], output: Path
+    ) -> list[str]:
+        command = [*self.cxx.command, "-shared", "-s", *map(str, objects), "-Wl,--no-as-needed"]
+        for path in libraries:
+            command += [f"-L{path.parent}", f"-l:{path.name}", "-Xlinker", f"-rpath={path.parent}"]
+        return [*command, *flags, "-o", str(output)]

@@ -1,0 +1,163 @@
+"""For one weight, the calls of each op to check: ours, float64's and Paddle's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import paddle
+
+from paddle_ext import ops, quant
+from paddle_ext._dispatch import Tensor
+from paddle_ext._native import builtins_work_on_gpu
+from paddle_ext.check import reference, samples
+from paddle_ext.check.arrays import Array, to_array, to_tensor
+from paddle_ext.check.weights import Weight
+
+ROWS = 256
+
+
+@dataclass(frozen=True)
+class Case:
+    op: str
+    ours: Callable[[], Sequence[Tensor]]
+    exact: Callable[[], Sequence[Array]]
+    builtin: Callable[[], object] | None = None
+
+
+class Cases:
+    def __init__(self, device: str, rng: np.random.Generator) -> None:
+        self.device, self.rng = device, rng
+        self.dtype = "float32" if device == "cpu" else "bfloat16"
+        self.has_builtins = device == "cpu" or builtins_work_on_gpu()
+
+    def of(self, weight: Weight) -> Iterator[Case]:
+        """Each case must be run before the next is drawn."""
+        bias = np.zeros(weight.values.shape[-1]) if weight.bias is None else weight.bias
+        if weight.values.ndim == 1:
+            yield from self._layer_norm(weight.values, bias)
+            return
+        yield from self._linear(weight.values, bias)
+        k, n = weight.values.shape
+        if k >= 9:
+            yield from self._rank_attention(weight.values[: min(k // 9, 128) * 9, :256])
+        if k >= 64 and n >= 16:
+            packable = weight.values[: k // 64 * 64, : n // 16 * 16].astype("bfloat16")
+            yield from self._weight_only(packable, 8, -1)
+            yield from self._weight_only(packable, 4, 64)
+            yield from self._unzip(packable)
+
+    def _tensors(self, *arrays: Array, trainable: bool = False) -> list[Tensor]:
+        return [to_tensor(array, self.device, trainable) for array in arrays]
+
+    def _activations(self, dtype: str, *widths: int) -> list[Array]:
+        return [self.rng.normal(0.1, 1, (ROWS, width)).astype(dtype) for width in widths]
+
+    def _builtins(
+        self, function: Callable[..., Tensor], inputs: Sequence[Array], out_grad: Tensor
+    ) -> tuple[Callable[[], object] | None, Callable[[], object] | None]:
+        """A built-in's forward, and its backward alone."""
+        if not self.has_builtins:
+            return None, None
+        frozen, leaves = self._tensors(*inputs), self._tensors(*inputs, trainable=True)
+        out = function(*leaves)
+        return lambda: function(*frozen), lambda: paddle.grad(
+            out, leaves, out_grad, retain_graph=True
+        )
+
+    def _layer_norm(self, scale: Array, bias: Array) -> Iterator[Case]:
+        x, dy = self._activations(self.dtype, len(scale), len(scale))
+        arrays = [x, scale.astype(np.float32), bias.astype(np.float32)]
+        *inputs, out_grad = self._tensors(*arrays, dy)
+        _, mean, variance = ops.layer_norm(*inputs)
+        forward, backward = self._builtins(
+            lambda x, w, b: paddle.nn.functional.layer_norm(x, len(scale), w, b), arrays, out_grad
+        )
+        yield Case(
+            "layer_norm",
+            lambda: ops.layer_norm(*inputs),
+            lambda: reference.layer_norm(*arrays),
+            forward,
+        )
+        yield Case(
+            "layer_norm_grad",
+            lambda: ops.layer_norm_grad(*inputs, mean, variance, out_grad),
+            lambda: reference.layer_norm_grad(x, arrays[1], dy),
+            backward,
+        )
+
+    def _linear(self, weight: Array, bias: Array) -> Iterator[Case]:
+        x, dy = self._activations(self.dtype, *weight.shape)
+        arrays = [x, weight.astype(self.dtype), bias.astype(self.dtype)]
+        *inputs, out_grad = self._tensors(*arrays, dy)
+        forward, backward = self._builtins(paddle.nn.functional.linear, arrays, out_grad)
+        yield Case(
+            "linear_v2",
+            lambda: [ops.linear_v2(*inputs)],
+            lambda: [reference.linear(*arrays)],
+            forward,
+        )
+        yield Case(
+            "linear_v2_grad",
+            lambda: ops.linear_v2_grad(*inputs, out_grad),
+            lambda: reference.linear_grad(x, arrays[1], dy),
+            backward,
+        )
+
+    def _weight_only(self, weight: Array, bits: int, group_size: int) -> Iterator[Case]:
+        x, dy = self._activations("bfloat16", *weight.shape)
+        dense, inputs, out_grad = self._tensors(weight, x, dy)
+        packed, scale = quant.weight_quantize(dense, f"weight_only_int{bits}", None, group_size)
+        restored = reference.weight_dequantize(to_array(packed), to_array(scale), bits, group_size)
+        tensors, options = (inputs, packed, None, scale), (f"int{bits}", None, group_size)
+        yield Case(
+            "weight_only_linear",
+            lambda: [ops.weight_only_linear(*tensors, *options)],
+            lambda: [reference.linear(x, restored)],
+        )
+        yield Case(
+            "weight_only_linear_grad",
+            lambda: [ops.weight_only_linear_grad(*tensors, out_grad, *options)],
+            lambda: [reference.linear(dy, restored.T)],
+        )
+
+    def _rank_attention(self, param: Array) -> Iterator[Case]:
+        x, dy = self._activations("float32", len(param) // 9, param.shape[1])
+        arrays = [x, samples.page_views(self.rng, ROWS, 3, [1, 2, 3, 4]), param.astype(np.float32)]
+        *inputs, out_grad = self._tensors(*arrays, dy)
+        input_help, _, ins_rank = ops.rank_attention(*inputs)
+        yield Case(
+            "rank_attention",
+            lambda: ops.rank_attention(*inputs)[1:2],
+            lambda: [reference.rank_attention(*arrays)],
+        )
+        yield Case(
+            "rank_attention_grad",
+            lambda: ops.rank_attention_grad(
+                *inputs, input_help, ins_rank, out_grad, input_grad=True
+            ),
+            lambda: reference.rank_attention_grad(x, arrays[1], arrays[2], dy),
+        )
+
+    def _unzip(self, weight: Array) -> Iterator[Case]:
+        """Random codes, at the matrix's size and with its first row as the scales."""
+        int2 = [
+            *samples.int2_weight(self.rng, len(weight), weight.shape[1], "bfloat16")[:4],
+            weight[0],
+        ]
+        int25 = [
+            *samples.int25_weight(self.rng, len(weight), weight.shape[1], "bfloat16")[:4],
+            weight[0],
+        ]
+        tensors = self._tensors(*int2), self._tensors(*int25)
+        yield Case(
+            "winx_unzip",
+            lambda: [ops.winx_unzip(*tensors[0], "weight_only_int2")],
+            lambda: [reference.unzip_int2(*int2)],
+        )
+        yield Case(
+            "winx_unzip",
+            lambda: [ops.winx_unzip(*tensors[1], "weight_only_int2.5")],
+            lambda: [reference.unzip_int25(int25[0], int25[4])],
+        )

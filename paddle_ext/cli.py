@@ -1,0 +1,57 @@
+"""The command line: `python -m paddle_ext check | build | info`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import paddle_ext
+from paddle_ext.errors import SetupError, require_paddle
+
+
+def _check(arguments: argparse.Namespace) -> int:
+    from paddle_ext.check import run_checks
+
+    return 0 if run_checks(arguments.weights, arguments.device) else 1
+
+
+def _build(_: argparse.Namespace) -> int:
+    print(paddle_ext.library_path())
+    return 0
+
+
+def _info(_: argparse.Namespace) -> int:
+    for name, value in {"version": paddle_ext.__version__, **paddle_ext.build_info()}.items():
+        print(f"{name:12} {value}")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m paddle_ext", description=paddle_ext.__doc__)
+    parser.add_argument("--version", action="version", version=paddle_ext.__version__)
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    check = commands.add_parser("check", help="run every op, and compare its result and time")
+    check.add_argument(
+        "--weights", type=Path, metavar="FILE.safetensors", help="use a checkpoint's tensors"
+    )
+    check.add_argument("--device", choices=["cpu", "gpu"], help="default: the GPU if there is one")
+    check.set_defaults(run=_check)
+    commands.add_parser("build", help="build the library, and print its path").set_defaults(
+        run=_build
+    )
+    commands.add_parser("info", help="say what the library was built for").set_defaults(run=_info)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for success, 1 for a mismatch, and 2 when the command could not run."""
+    arguments = _parser().parse_args(argv)
+    try:
+        require_paddle()
+        return arguments.run(arguments)
+    except (SetupError, ValueError, OSError) as error:
+        print(f"paddle_ext: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,92 @@
+"""The choice of GPU kernel is a pure function, so it is tested without a GPU."""
+
+import pytest
+
+from paddle_ext import kernel_for
+from paddle_ext.report import A100, H100, Gpu
+
+MIB = 1 << 20
+RTX_3090 = Gpu(86, 82, 99 * 1024)
+
+
+def norm_grad(rows, width, dtype="bfloat16", op="layer_norm_grad", **options):
+    x, parameter, statistic = ([rows, width], dtype), ([width], dtype), ([rows], "float32")
+    tensors = {"x": x, "scale": parameter, "bias": parameter, "out_grad": x}
+    return kernel_for(op, **tensors, mean=statistic, variance=statistic, **{"gpu": H100, **options})
+
+
+@pytest.mark.parametrize(
+    ("gpu", "width", "kernel"),
+    [
+        (H100, 1133, "fast"),
+        (H100, 8192, "fast"),
+        (H100, 8200, "fast, cluster"),
+        (H100, 65536, "fast, cluster"),
+        (H100, 65544, "generic"),
+        (A100, 8192, "fast"),
+        (A100, 8200, "generic"),
+        (RTX_3090, 4096, "fast"),
+    ],
+)
+def test_a_row_stays_on_chip_where_it_fits(gpu, width, kernel):
+    assert norm_grad(4096, width, gpu=gpu).name == kernel
+
+
+def test_variants():
+    assert norm_grad(64, 64, variant="generic").name == "generic"
+    with pytest.raises(ValueError, match=r"variant is 'fast'.*sm_80"):
+        norm_grad(64, 16384, variant="fast", gpu=A100)
+
+
+@pytest.mark.parametrize("width", [64, 1133, 4096, 32768, 1 << 20])
+def test_the_norm_workspace_does_not_grow_with_the_rows(width):
+    assert norm_grad(1 << 16, width) == norm_grad(1 << 24, width)
+    assert kernel_for("layer_norm", x=([1 << 16, width], "float16")).workspace_bytes == 0
+
+
+def test_frozen_parameters_need_no_workspace():
+    assert norm_grad(4096, 4096, op="layer_norm_grad_for_x").workspace_bytes == 0
+
+
+def test_a_frozen_weight_costs_no_gemm():
+    tensors = {"input": [64, 32], "weight": [32, 16], "bias": [16], "out_grad": [64, 16]}
+    specs = {name: (shape, "float32") for name, shape in tensors.items()}
+    assert kernel_for("linear_v2_grad_for_bias", **specs).name == "column sum"
+
+
+@pytest.mark.parametrize("m", [1, 16, 128, 512, 2048, 65536])
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (11008, 4096), (28672, 8192), (262144, 16384)])
+def test_the_weight_only_workspace_is_bounded(m, n, k):
+    tensors = {
+        "x": ([m, k], "float16"),
+        "weight": ([n, k], "int8"),
+        "weight_scale": ([n], "float16"),
+    }
+    for gpu in (H100, A100):
+        forward = kernel_for("weight_only_linear", gpu=gpu, **tensors)
+        backward = kernel_for(
+            "weight_only_linear_grad", gpu=gpu, **tensors, out_grad=([m, n], "float16")
+        )
+        assert max(forward.workspace_bytes, backward.workspace_bytes) < 64 * MIB
+
+
+@pytest.mark.parametrize(
+    ("rows", "d", "c"), [(4096, 128, 128), (1 << 22, 512, 256), (8192, 4096, 4096)]
+)
+def test_rank_attention_needs_no_temporary_for_each_instance(rows, d, c):
+    tensors = {"x": ([rows, d], "float32"), "rank_offset": ([rows, 7], "int32")}
+    tensors |= {"rank_param": ([9 * d, c], "float32")}
+    indices = 80 * rows
+    assert kernel_for("rank_attention_out", **tensors).workspace_bytes < indices
+    for op in ("rank_attention_grad_for_x", "rank_attention_grad_for_rank_param"):
+        kernel = kernel_for(op, **tensors, out_grad=([rows, c], "float32"))
+        assert kernel.workspace_bytes < 64 * MIB + indices
+
+
+def test_bad_questions():
+    with pytest.raises(ValueError, match="op is 'conv'"):
+        kernel_for("conv")
+    with pytest.raises(TypeError, match="no argument 'y'"):
+        kernel_for("layer_norm", y=([2, 2], "float32"))
+    with pytest.raises(ValueError, match="x is None"):
+        kernel_for("layer_norm")

@@ -1,0 +1,107 @@
+import itertools
+
+import numpy as np
+from support import HALVES, OpTest, also_as_sm80, also_on_gpu
+
+from paddle_ext import ops, quant
+from paddle_ext.check import reference
+
+FORMATS = list(itertools.product(HALVES, (8, 4), (-1, 64, 128)))
+
+
+@also_on_gpu
+@also_as_sm80
+class TestWeightOnly(OpTest):
+    def compare(self, rows, k, n, dtype, bits, group):
+        """Any codes, and scales that differ widely from group to group."""
+        packed = self.rng.integers(-128, 128, (n * bits // 8, k), "int8")
+        scale_shape = n if group < 0 else (-(-k // group), n)
+        scale = (2 ** self.rng.uniform(-5, 0, scale_shape) / 2**bits).astype(dtype)
+        weight = reference.weight_dequantize(packed, scale, bits, group).astype("float64")
+        options = (f"int{bits}", None, group)
+        for index, leading in enumerate(rows):
+            leading = leading if isinstance(leading, tuple) else (leading,)
+            x, dy = self.normal((*leading, k), dtype), self.normal((*leading, n), dtype)
+            bias = self.normal(n, dtype) if index % 2 == 0 else None
+            inputs = self.tensors(x, packed, bias, scale)
+            with self.subTest(x=x.shape, n=n, dtype=dtype, options=options):
+                out = ops.weight_only_linear(*inputs, *options)
+                self.assert_close(out, reference.linear(x, weight, bias), dtype)
+                x_grad = ops.weight_only_linear_grad(*inputs, self.tensor(dy), *options)
+                self.assert_close(x_grad, reference.linear(dy, weight.T), dtype)
+
+    def test_shapes_of_upstreams_tests(self):
+        for (k, n), layout in itertools.product([(64, 256), (128, 288)], FORMATS):
+            self.compare([1, 2, 32, 300, (), (2, 3)], k, n, *layout)
+
+    def test_upstreams_gradient_size(self):
+        self.compare([128], 4096, 12288, "float16", 8, -1)
+
+    def test_sizes_of_real_models(self):
+        self.compare([1, 5], 10944, 32, "bfloat16", 4, 128)  # A short last group.
+        self.compare([1, 5], 64, 48, "float16", 8, -1)
+        self.compare([1, 5], 64, 96, "float16", 4, -1)
+
+    def test_rows_and_sizes_around_every_tile(self):
+        rows = [1, 7, 8, 9, 16, 17, 32, 33, 64, 65, 127, 128, 129, 256, 257, 513]
+        for (k, n), layout in itertools.product([(64, 16), (192, 144), (704, 1040)], FORMATS):
+            self.compare(rows, k, n, *layout)
+
+    def test_a_weight_of_several_panels(self):
+        if self.device == "cpu":
+            self.compare([70], 576, 592, "bfloat16", 4, 128)
+        else:
+            self.compare([3, 1100], 4160, 6160, "bfloat16", 4, 128)
+
+    def test_empty(self):
+        for rows, k, n in [(0, 64, 16), (3, 0, 16), (3, 64, 0)]:
+            self.compare([rows, rows], k, n, "float16", 8, -1)
+
+    def test_the_same_bits_every_time(self):
+        packed, scale = quant.weight_quantize(
+            self.tensor(self.normal((3584, 512), "float16")), "weight_only_int4"
+        )
+        x, dy = self.tensors(self.normal((16, 3584), "float16"), self.normal((16, 512), "float16"))
+        for call in [
+            lambda: ops.weight_only_linear(x, packed, None, scale, "int4"),
+            lambda: ops.weight_only_linear_grad(x, packed, None, scale, dy, "int4"),
+        ]:
+            first = call()
+            for _ in range(100):
+                self.assert_same_bits(call(), first)
+
+    def test_every_arch_shares_one_layout(self):
+        packed, scale = quant.weight_quantize(self.tensor(self.normal((64, 16), "float16")))
+        x = self.tensor(self.normal((2, 64), "float16"))
+        expected = ops.weight_only_linear(x, packed, None, scale)
+        for arch in (75, 80, 86, 89, 90, 100):
+            self.assert_same_bits(
+                ops.weight_only_linear(x, packed, None, scale, arch=arch), expected
+            )
+
+    def test_bad_arguments(self):
+        packed, scale = quant.weight_quantize(self.tensor(np.ones((128, 32), "float16")))
+        x, short, single = self.tensors(
+            np.ones((2, 128), "float16"), np.ones(16, "float16"), np.ones(32, "float32")
+        )
+        good = {"x": x, "weight": packed, "bias": None, "weight_scale": scale}
+        for pattern, change in [
+            ("weight_scale is None", {"weight_scale": None}),
+            (r"weight_scale has shape \[16\]; it must be \[32\]", {"weight_scale": short}),
+            ("weight_scale has dtype float32; it must be float16", {"weight_scale": single}),
+            (r"weight_scale has shape \[32\]; it must be \[2, 32\]", {"group_size": 64}),
+            (r"weight_scale has shape \[32\]; it must be \[64\]", {"weight_dtype": "int4"}),
+            (r"bias has shape \[16\]", {"bias": short}),
+            (r"x has shape \[16\]; it must be \[128\]", {"x": short}),
+            ("x has dtype float32; it must be float16 or bfloat16", {"x": single}),
+            ("weight has dtype float16; it must be int8", {"weight": x}),
+            ("K = 96 and N = 32", {"weight": self.tensor(np.ones((32, 96), "int8"))}),
+            ("weight_dtype is 'int2'", {"weight_dtype": "int2"}),
+            ("arch is 70; .*convert_arch70", {"arch": 70}),
+            ("arch is 120", {"arch": 120}),
+            ("group_size is 0", {"group_size": 0}),
+        ]:
+            self.assert_refused(pattern, ops.weight_only_linear, **(good | change))
+        self.assert_refused(
+            r"out_grad has shape \[2, 128\]", ops.weight_only_linear_grad, **good, out_grad=x
+        )

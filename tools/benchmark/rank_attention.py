@@ -1,0 +1,103 @@
+"""Rank attention. The floor is always the one SGEMM [R D, B] @ [B, C] of a table with no gaps."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+
+from benchmark.harness import Case, normal, specs, to_paddle, to_torch
+from paddle_ext import functional, kernel_for, ops
+from paddle_ext._dispatch import GradientOp
+from paddle_ext.check.samples import page_views
+
+SHAPES = [(4096, 128, 128), (32768, 128, 128), (8192, 512, 256)]
+_BACKWARD = GradientOp("rank_attention_backward", ("x", "rank_param"))
+
+
+class Attention:
+    def __init__(
+        self, rows: int, d: int, c: int, max_rank: int = 3, pages: Sequence[int] = ()
+    ) -> None:
+        table = page_views(np.random.default_rng(0), rows, max_rank, pages or [max_rank])
+        self.table, self.max_rank = torch.from_numpy(table).cuda(), max_rank
+        self.x, self.param, self.dy = (
+            normal(*shape, dtype=torch.float32)
+            for shape in [(rows, d), (max_rank**2 * d, c), (rows, c)]
+        )
+        *self.inputs, self.out_grad = to_paddle(self.x, self.table, self.param, self.dy)
+        self.input_help = to_torch(ops.rank_attention(*self.inputs, max_rank)[0])
+        self.ranks = (
+            self.table[:, 0] == torch.arange(1, max_rank + 1, device="cuda")[:, None]
+        ).float()
+        self.specs = specs(x=self.x, rank_offset=self.table, rank_param=self.param) | {
+            "max_rank": max_rank
+        }
+        self.label = f"{rows} x {d} x {c}" + (f", R = {max_rank}" if max_rank != 3 else "")
+        self.label += ", skewed" if pages else ""
+
+    def _exact(self) -> list[torch.Tensor]:
+        """out, x_grad and rank_param_grad."""
+        x, param = self.x.double().requires_grad_(), self.param.double().requires_grad_()
+        peers = (x[self.table[:, 2::2]] * (self.table[:, 1::2, None] > 0)).flatten(1)
+        blocks = param.view(self.max_rank, -1, param.shape[1])
+        out = (self.ranks[..., None] * (peers @ blocks)).sum(0)
+        return [out.detach(), *torch.autograd.grad(out, [x, param], self.dy.double())]
+
+    def _sgemm(self) -> torch.Tensor:
+        return self.input_help.T @ self.dy
+
+    def _upstream(self) -> torch.Tensor:
+        return self.ranks @ (self.input_help[:, :, None] * self.dy[:, None, :]).flatten(1)
+
+    def param_grad(self, with_upstream: bool = False) -> Case:
+        return Case(
+            self.label,
+            lambda: [
+                ops.rank_attention_grad(*self.inputs, None, None, self.out_grad, self.max_rank)
+            ],
+            lambda: self._exact()[2:],
+            kernel_for(
+                "rank_attention_grad_for_rank_param", **self.specs, **specs(out_grad=self.dy)
+            ),
+            floor=self._sgemm,
+            peers={"upstream's steps": self._upstream} if with_upstream else {},
+        )
+
+    def products(self) -> Iterator[Case]:
+        yield Case(
+            f"forward, {self.label}",
+            lambda: [functional.rank_attention(*self.inputs, self.max_rank)],
+            lambda: self._exact()[:1],
+            kernel_for("rank_attention_out", **self.specs),
+            floor=self._sgemm,
+        )
+        yield Case(
+            f"x's gradient, {self.label}",
+            lambda: _BACKWARD(
+                (*self.inputs, None, None, self.out_grad), (self.max_rank, 0, False), ["x"]
+            ),
+            lambda: self._exact()[1:2],
+            kernel_for("rank_attention_grad_for_x", **self.specs, **specs(out_grad=self.dy)),
+            floor=self._sgemm,
+        )
+
+
+def _sweep() -> Iterator[Attention]:
+    for d, c in [(64, 32), (64, 64), (100, 200), (256, 64), (250, 130)]:
+        yield Attention(16384, d, c)
+    yield from (Attention(16384, 128, 128, max_rank) for max_rank in (2, 5, 8))
+    yield Attention(32768, 128, 128, pages=[1] * 12 + [2, 2, 3, 4])
+
+
+def param_grad() -> Iterator[Case]:
+    yield from (Attention(*shape).param_grad(with_upstream=True) for shape in SHAPES)
+    yield from (attention.param_grad() for attention in _sweep())
+
+
+def products() -> Iterator[Case]:
+    for shape in SHAPES:
+        yield from Attention(*shape).products()
+    for attention in _sweep():
+        yield from attention.products()

@@ -1,0 +1,57 @@
+"""Every suite, and the loop that measures them."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Callable, Iterator, Sequence
+
+import paddle
+import torch
+
+from benchmark import harness, linear, norms, rank_attention, unzip, weight_only
+from benchmark.harness import Case
+from benchmark.report import Result
+from paddle_ext._native import builtins_work_on_gpu
+
+SUITES: dict[str, Callable[[], Iterator[Case]]] = {
+    "layer_norm_grad": norms.backward,
+    "layer_norm": norms.forward,
+    "layer_norm_grad_sweep": norms.backward_sweep,
+    "layer_norm_sweep": norms.forward_sweep,
+    "fused_norms": norms.fused,
+    "winx_unzip": unzip.cases,
+    "rank_attention_grad": rank_attention.param_grad,
+    "rank_attention": rank_attention.products,
+    "linear_v2_grad": linear.backward,
+    "linear_v2": linear.forward,
+    "weight_only_linear_grad": weight_only.backward,
+    "weight_only_linear": weight_only.forward,
+}
+
+
+def measure(case: Case) -> dict[str, float]:
+    harness.check(case)
+    graphs = {"ours": harness.PaddleGraph(case.ours), "floor": harness.torch_graph(case.floor)}
+    graphs |= {name: harness.torch_graph(call) for name, call in case.peers.items()}
+    if case.builtin and builtins_work_on_gpu():
+        graphs["Paddle"] = harness.PaddleGraph(case.builtin())
+    return harness.time_graphs(graphs)
+
+
+def measure_suites(names: Sequence[str]) -> list[Result]:
+    torch.manual_seed(0)
+    setup = (
+        f"{torch.cuda.get_device_name()}, Paddle {paddle.__version__}, "
+        f"PyTorch {torch.__version__}, {datetime.date.today()}"
+    )
+    results = []
+    for suite in names:
+        for case in SUITES[suite]():
+            times = measure(case)
+            results.append(Result(suite, case.shape, *case.kernel, times, setup))
+            listed = "  ".join(f"{name} {time:.1f}" for name, time in times.items())
+            print(
+                f"{suite} {case.shape}: {results[-1].ratio():.2f} of the floor  {listed}",
+                flush=True,
+            )
+    return results

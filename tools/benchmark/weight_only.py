@@ -1,0 +1,103 @@
+"""The weight-only linear layer, in both directions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import paddle
+import torch
+import triton
+import triton.language as tl
+
+from benchmark.harness import Case, normal, specs, to_paddle, to_torch
+from paddle_ext import kernel_for, ops, quant
+
+WEIGHTS = [(4096, 4096), (11008, 4096), (8192, 8192)]
+ROWS = [16, 128, 512, 2048, 8192]
+BLOCK = 2048
+
+
+@triton.jit
+def _stream_dequantize(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    k: tl.constexpr,
+    bits: tl.constexpr,
+    block: tl.constexpr,
+) -> None:
+    """The traffic of upstream's dequantize at full speed: its codes in, and [N, K] out."""
+    first = tl.program_id(0) * block
+    packed = tl.load(codes + first * bits // 8 + tl.arange(0, block * bits // 8))
+    if bits == 4:
+        packed = tl.interleave(packed << 4 >> 4, packed >> 4)
+    values = packed.to(tl.float32) * tl.load(scales + first // k).to(tl.float32)
+    tl.store(out + first + tl.arange(0, block), values.to(tl.bfloat16))
+
+
+class Layer:
+    def __init__(self, n: int, k: int, bits: int, group_size: int = -1) -> None:
+        self.n, self.k, self.bits = n, k, bits
+        algo = f"weight_only_int{bits}"
+        self.packed, self.scale = quant.weight_quantize(
+            *to_paddle(normal(k, n) / 50), algo, None, group_size
+        )
+        self.dense = to_torch(
+            quant.weight_dequantize(self.packed, self.scale, algo, group_size)
+        ).T.contiguous()
+        self.codes, self.scales = to_torch(self.packed), to_torch(self.scale)
+        self.options = {"weight_dtype": f"int{bits}", "group_size": group_size}
+        self.label = f"{n} x {k}, int{bits}" + (
+            f", groups of {group_size}" if group_size > 0 else ""
+        )
+
+    def _dequantized(self) -> torch.Tensor:
+        out = torch.empty_like(self.dense)
+        _stream_dequantize[(out.numel() // BLOCK,)](
+            self.codes, self.scales, out, self.k, self.bits, BLOCK
+        )
+        return out
+
+    def case(self, m: int, backward: bool) -> Case:
+        x, dy = normal(m, self.k), normal(m, self.n)
+        inputs = (
+            *to_paddle(x),
+            self.packed,
+            None,
+            self.scale,
+            *(to_paddle(dy) if backward else []),
+        )
+        op = ops.weight_only_linear_grad if backward else ops.weight_only_linear
+        tensors = specs(
+            x=x, weight=self.codes, weight_scale=self.scales, out_grad=dy if backward else None
+        )
+        builtin = paddle.nn.quant.weight_only_linear
+
+        def product(weight: torch.Tensor) -> torch.Tensor:
+            return dy.to(weight.dtype) @ weight if backward else x.to(weight.dtype) @ weight.T
+
+        has_builtin = not backward and self.options["group_size"] == -1
+        return Case(
+            f"{self.label}, M = {m}",
+            lambda: [op(*inputs, **self.options)],
+            lambda: [product(self.dense.double())],
+            kernel_for(op.__name__, **tensors, **self.options),
+            floor=lambda: product(self.dense),
+            peers={"upstream's steps": lambda: product(self._dequantized())},
+            builtin=(lambda: lambda: builtin(*inputs, f"int{self.bits}")) if has_builtin else None,
+        )
+
+
+def _cases(backward: bool) -> Iterator[Case]:
+    for (n, k), bits in itertools.product(WEIGHTS, (4, 8)):
+        layer = Layer(n, k, bits)
+        yield from (layer.case(m, backward) for m in ROWS)
+
+
+def backward() -> Iterator[Case]:
+    return _cases(backward=True)
+
+
+def forward() -> Iterator[Case]:
+    return _cases(backward=False)
