@@ -40,14 +40,14 @@ def subsets(items):
 
 @also_on_gpu
 class TestModes(OpTest):
-    def check(self, function, arrays, exact, optional=()):
+    def check(self, function, arrays, exact, optional=(), modes=MODES):
         """`exact(*arrays, out_grad)` gives out, and a gradient or None for each array."""
         for absent in subsets(optional):
             given = [None if i in absent else array for i, array in enumerate(arrays)]
             dy = self.normal(function(*self.tensors(*given)).shape, arrays[0].dtype)
             out, grads = exact(*given, dy)
             leaves = [i for i, grad in enumerate(grads) if grad is not None and i not in absent]
-            for mode, trainable in itertools.product(MODES, subsets(leaves)):
+            for mode, trainable in itertools.product(modes, subsets(leaves)):
                 with self.subTest(mode=mode, absent=absent, trainable=trainable):
                     result, found = self.differentiate(mode, function, given, trainable, dy)
                     self.assert_close(result, out, arrays[0].dtype)
@@ -67,9 +67,10 @@ class TestModes(OpTest):
             x_grad, *others = reference.layer_norm_grad(x + residual, scale, dy)
             return reference.layer_norm(x + residual, scale, bias)[0], [x_grad, x_grad, *others]
 
-        self.check(
-            add_layer_norm, [*self.normal((2, 5, 8)), *self.normal((2, 8))], exact, optional=(3,)
-        )
+        arrays = [*self.normal((2, 5, 8)), *self.normal((2, 8))]
+        self.check(add_layer_norm, arrays, exact, (3,), MODES[:1])
+        self.need_builtins()  # In a graph, one of them fills the unused sum's gradient with zeros.
+        self.check(add_layer_norm, arrays, exact, (3,), MODES[1:])
 
     def test_rms_norm(self):
         def exact(x, scale, dy):

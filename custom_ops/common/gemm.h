@@ -26,6 +26,11 @@ struct Gemm {
 
 inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;
 
+inline Choice Choose(const Gemm& gemm, const Gpu&) {
+  const int64_t row = gemm.bias && gemm.scalar_bias ? gemm.n * SizeOf(gemm.dtype) : 0;
+  return {"cuBLASLt", kGemmWorkspaceBytes + row};
+}
+
 void RunOnCpu(const Gemm& gemm);
 Status Launch(const Gemm& gemm, const Queue& queue);
 

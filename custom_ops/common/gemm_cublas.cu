@@ -123,17 +123,27 @@ struct FillWithBias {
 
 }  // namespace
 
-Status Launch(const Gemm& gemm, const Queue& queue) {
-  if (gemm.m == 0 || gemm.n == 0) return {};
-  const bool has_epilogue =
-      !gemm.scalar_bias && gemm.dtype != Dtype::kFloat64 && gemm.n > 1 && gemm.k > 1;
-  const bool fill_first = gemm.k == 0 || (gemm.bias && !has_epilogue);
-  if (fill_first) {
-    RETURN_IF_ERROR(DispatchFloat(gemm.dtype, [&](auto type) {
+Status Launch(const Gemm& given, const Queue& queue) {
+  if (given.m == 0 || given.n == 0) return {};
+  const auto fill = [&](const Gemm& gemm) {
+    return DispatchFloat(gemm.dtype, [&](auto type) {
       return LaunchForEach(gemm.m * gemm.n, queue, FillWithBias<decltype(type)>{gemm});
-    }));
+    });
+  };
+  if (given.k == 0) return fill(given);
+  if (!given.bias) return Multiply(given, false, queue);
+  if (given.dtype == Dtype::kFloat64) {  // It has no bias epilogue.
+    RETURN_IF_ERROR(fill(given));
+    return Multiply(given, true, queue);
   }
-  return gemm.k == 0 ? Status{} : Multiply(gemm, fill_first, queue);
+  // Adding onto a 16-bit out would round twice, so a scalar becomes a row for the epilogue.
+  Gemm gemm = given, row = given;
+  if (given.scalar_bias) {
+    row.m = 1;
+    gemm.bias = row.out = static_cast<char*>(queue.workspace) + kGemmWorkspaceBytes;
+    RETURN_IF_ERROR(fill(row));
+  }
+  return Multiply(gemm, false, queue);
 }
 
 }  // namespace paddle_ext

@@ -28,6 +28,10 @@ DEVICE void CopyAsync(void* to, const void* from, int valid_bytes) {
   }
 }
 
+DEVICE void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are in flight.
@@ -61,6 +65,10 @@ struct Mbarrier {
                "r"(arrivals) : "memory");
   }
 
+  DEVICE void Arrive() {
+    HOPPER_ASM("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+
   DEVICE void ArriveAndExpect(int bytes) {
     HOPPER_ASM("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(SharedAddress(this)),
                "r"(bytes) : "memory");
@@ -75,15 +83,24 @@ struct Mbarrier {
   }
 };
 
-// Writes `bits` to block `rank`'s copy of `slot`, and counts 8 bytes on its copy of `barrier`.
-DEVICE void SendToBlock(int rank, void* slot, uint64_t bits, Mbarrier* barrier) {
-  HOPPER_ASM(
-      "{ .reg .b32 slot, barrier;\n"
-      "mapa.shared::cluster.u32 slot, %0, %2;\n"
-      "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-      "st.async.shared::cluster.mbarrier::complete_tx::bytes.b64 [slot], %3, [barrier]; }" ::"r"(
-          SharedAddress(slot)),
-      "r"(SharedAddress(barrier)), "r"(rank), "l"(bits) : "memory");
+// Where block `rank` of the cluster has what this block has at `pointer`.
+DEVICE uint32_t AddressInBlock(int rank, const void* pointer) {
+  uint32_t address = SharedAddress(pointer);
+  HOPPER_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Writes `value` to block `rank`'s copy of `slot`, and counts its bytes on that copy of `barrier`.
+template <typename A>
+DEVICE void SendToBlock(int rank, A* slot, A value, Mbarrier* barrier) {
+  const uint32_t to = AddressInBlock(rank, slot), counter = AddressInBlock(rank, barrier);
+  if constexpr (sizeof(A) == 4) {
+    HOPPER_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
+               "f"(value), "r"(counter) : "memory");
+  } else {
+    HOPPER_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(to),
+               "d"(value), "r"(counter) : "memory");
+  }
 }
 
 // The sum over each aligned run of `lanes` lanes, a power of two. All of them get the same bits.

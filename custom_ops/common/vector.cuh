@@ -36,7 +36,22 @@ struct alignas(Min(sizeof(T) * N, kVectorBytes)) Vector {
   std::conditional_t<kPaired, uint32_t, T> words[kPaired ? N / 2 : N];
 
   static DEVICE Vector Load(const void* from) { return *static_cast<const Vector*>(from); }
-  DEVICE void Store(void* to) const { *static_cast<Vector*>(to) = *this; }
+
+  // To global memory. A plain assignment would let the compiler store word by word.
+  DEVICE void Store(void* to) const {
+    if constexpr (sizeof(Vector) % kVectorBytes == 0) {
+#pragma unroll
+      for (int i = 0; i < sizeof(Vector) / kVectorBytes; ++i) {
+        uint4 bits;
+        memcpy(&bits, reinterpret_cast<const char*>(words) + i * kVectorBytes, kVectorBytes);
+        asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<uint4*>(to) + i),
+                     "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
+ : "memory");
+      }
+    } else {
+      *static_cast<Vector*>(to) = *this;
+    }
+  }
 
   // Rounds `value(i)` into each element i.
   template <typename Value>
@@ -48,6 +63,20 @@ struct alignas(Min(sizeof(T) * N, kVectorBytes)) Vector {
         vector.words[i / 2] = NarrowPair<T>(value(i), value(i + 1));
       } else {
         vector.words[i] = Narrow<T>(value(i));
+      }
+    }
+    return vector;
+  }
+
+  template <typename Element>
+  static DEVICE Vector FromElements(Element element) {
+    Vector vector;
+#pragma unroll
+    for (int i = 0; i < N; i += kPaired ? 2 : 1) {
+      if constexpr (kPaired) {
+        vector.words[i / 2] = __byte_perm(element(i).bits, element(i + 1).bits, 0x5410);
+      } else {
+        vector.words[i] = element(i);
       }
     }
     return vector;

@@ -6,136 +6,121 @@
 // it will read itself, so the ring needs no barrier. At the end a block adds its teams' sums into
 // one partial row, and a second kernel adds those.
 //
-// A width that is not whole vectors still moves in aligned vectors. The stride is a multiple of
-// the vector size, so all of a team's rows start equally far into a vector: the team shifts its
-// columns by that much, and masks the two ends.
+// The stride is a multiple of the vector size where the width is not, so that all of a team's rows
+// have the same shift (window.cuh).
 #include "common/column_sum.h"
+#include "common/tune.h"
 #include "layer_norm/team.cuh"
+#include "layer_norm/window.cuh"
 
 namespace paddle_ext {
 namespace {
 
-// One of a thread's vectors: elements [begin, end) of it lie in the row.
-template <typename T>
-struct Window {
-  static constexpr int N = kVectorSize<T>;
-  int column, begin, end;
+template <typename T, bool kRagged, int N = kVectorSize<T>>
+DEVICE Vector<Acc<T>, N> LoadScale(const LayerNormGrad& norm, const Window<T, kRagged>& window) {
+  if (!kRagged || !norm.scale) return LoadScaleVector<T, N>(norm, window.empty() ? 0 : window.column);
+  return Vector<Acc<T>, N>::From([&](int i) {
+    return window.holds(i) ? LoadAs<Acc<T>>(norm.param_dtype, norm.scale, window.column + i) : 0;
+  });
+}
 
-  DEVICE Window() {}
-  DEVICE Window(int column, int width)
-      : column(column), begin(max(-column, 0)), end(min(max(width - column, 0), N)) {}
-
-  DEVICE bool whole() const { return begin == 0 && end == N; }
-  DEVICE bool holds(int i) const { return i >= begin && i < end; }
-
-  DEVICE void Store(const Vector<T, N>& values, void* tensor, int64_t row_start) const {
-    T* to = static_cast<T*>(tensor) + row_start + column;
-    if (whole()) return values.Store(to);
-    if (end == 0) return;
+// Adds the sums of a block's teams, by column, into its row of partials. In shared memory they lie
+// as [team][scale or bias][vector][lane][element], which is column order within one block.
+template <typename T, bool kRagged>
+DEVICE void WritePartials(const Vector<Acc<T>, kVectorSize<T>> (&sums)[2][kBackwardVectors],
+                          int width, const Teams& teams, const Team<Acc<T>, true>& team,
+                          Acc<T>* shared, Acc<T>* partials) {
+  constexpr int N = kVectorSize<T>, V = kBackwardVectors, kStep = kRagged ? 1 : kVectorSize<Acc<T>>;
+  using Run = Vector<Acc<T>, kStep>;
+  const int run = teams.lanes * N, span = 2 * V * run;
+  const int in_team = threadIdx.x - team.in_block() * teams.lanes;
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (holds(i)) to[i] = Narrow<T>(values[i]);
-    }
-  }
-
-  DEVICE Vector<Acc<T>, N> LoadScale(const LayerNormGrad& norm) const {
-    if (!norm.scale || (whole() && column % N == 0)) {
-      return LoadParameter<T, N>(norm, norm.scale, column, 1);
-    }
-    return Vector<Acc<T>, N>::From([&](int i) {
-      return holds(i) ? LoadAs<Acc<T>>(norm.param_dtype, norm.scale, column + i) : 0;
-    });
-  }
-};
-
-// Adds the sums of a block's teams, by column, into `partial`. In shared memory a team's sums lie
-// as [vector][lane][element], which is column order when the cluster is one block.
-template <typename T>
-DEVICE void WritePartial(const Acc<T> (&sums)[kBackwardVectors][kVectorSize<T>], int width,
-                         const Teams& teams, const Team<Acc<T>>& team, Acc<T>* shared,
-                         Acc<T>* partial) {
-  constexpr int N = kVectorSize<T>;
-  const int run = teams.lanes * N, span = kBackwardVectors * run;
-#pragma unroll
-  for (int v = 0; v < kBackwardVectors; ++v) {
-    Vector<Acc<T>, N>::From([&](int i) {
-      return sums[v][i];
-    }).Store(shared + team.in_block() * span + v * run + threadIdx.x % teams.lanes * N);
+  for (int part = 0; part < 2 * V; ++part) {
+    Acc<T>* to = shared + team.in_block() * span + part * run + in_team * N;
+    *reinterpret_cast<Vector<Acc<T>, N>*>(to) = sums[part / V][part % V];
   }
   __syncthreads();
 
-  const auto shift = [&](int other) { return (team.id() - team.in_block() + other) * width % N; };
-  for (int index = threadIdx.x; index < span; index += blockDim.x) {
-    const int v = index >= run;
-    const int column = index + (v * (teams.cluster - 1) + team.rank()) * run - shift(0);
+  const int first_team = team.id() - team.in_block();
+  const auto shift = [&](int other) { return ShiftOfRow<T, kRagged>(first_team + other, width); };
+  for (int index = threadIdx.x * kStep; index < span; index += blockDim.x * kStep) {
+    const int part = index / run;
+    const int column = index + (part % V * teams.cluster + team.rank() - part) * run - shift(0);
     if (column < 0 || column >= width) continue;
-    Acc<T> total = 0;
+    Run total{};
 #pragma unroll 4
     for (int other = 0; other < teams.teams; ++other) {
-      total += shared[other * span + index - shift(0) + shift(other)];
+      const Run values = Run::Load(shared + other * span + index - shift(0) + shift(other));
+      total = Run::From([&](int i) { return total[i] + values[i]; });
     }
-    partial[column] = total;
+    total.Store(partials + (int64_t{team.cluster_id()} * 2 + part / V) * width + column);
   }
 }
 
-template <typename T>
+// kAdds is for the ops with a residual, which may have sum_grad and residual_grad.
+template <typename T, bool kRagged, bool kAdds>
 __global__ void __launch_bounds__(kMaxTeamLanes, 1)
     FastBackward(const __grid_constant__ LayerNormGrad norm, Teams teams, int stride,
-                 Acc<T>* partials) {
+                 Acc<T>* partials, int mode) {
   using A = Acc<T>;
-  constexpr int N = kVectorSize<T>, V = kBackwardVectors;
+  constexpr int N = kVectorSize<T>, V = kBackwardVectors, kTensors = kAdds ? 3 : 2;
   using Values = Vector<T, N>;
-  extern __shared__ uint4 ring[];  // [tensor][stage][vector][thread]
-  LetNextKernelStart();
+  extern __shared__ uint4 shared[];
 
-  Team<A> team(teams);
-  const int width = norm.width, shift = team.id() * width % N;
-  const int64_t rows = team.id() < stride ? norm.rows : 0;
-  Window<T> windows[V];
+  Team<A, true> team(teams);
+  const int width = norm.width, shift = ShiftOfRow<T, kRagged>(team.id(), width);
+  const int64_t step = int64_t{stride} * width;
+  const int64_t end = team.id() < stride ? norm.rows * width : 0;
+  Window<T, kRagged> windows[V];
 #pragma unroll
-  for (int v = 0; v < V; ++v) windows[v] = {(v * team.size() + team.lane()) * N - shift, width};
+  for (int v = 0; v < V; ++v) {
+    windows[v] = Window<T, kRagged>::At((v * team.size() + team.lane()) * N - shift, width);
+  }
 
-  const auto slot = [&](int tensor, int stage, int v) {
-    return ring + ((tensor * kBackwardStages + stage) * V + v) * blockDim.x + threadIdx.x;
+  // A warp's ring is [stage][tensor][vector][lane]. Rows are known by the offset of their start.
+  constexpr int kStageSize = kTensors * V * kWarp;
+  uint4* ring = shared + threadIdx.x / kWarp * kBackwardStages * kStageSize + threadIdx.x % kWarp;
+  const auto slot = [&](int stage, int tensor, int v) {
+    return ring + stage * kStageSize + (tensor * V + v) * kWarp;
   };
-  const auto fetch = [&](int tensor, const void* from, int stage, int64_t row) {
+  const auto fetch = [&](int stage, int64_t start) {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
-      const int bytes = row < rows ? windows[v].end * sizeof(T) : 0;
-      const int64_t offset = bytes ? row * width + windows[v].column : 0;
-      CopyAsync<16>(slot(tensor, stage, v), static_cast<const T*>(from) + offset, bytes);
+      const int bytes = start < end ? windows[v].end * sizeof(T) : 0;
+      const int64_t offset = bytes ? start + windows[v].column : 0;
+      const auto copy = [&](int tensor, const void* from) {
+        CopyAsync<16>(slot(stage, tensor, v), static_cast<const T*>(from) + offset, bytes);
+      };
+      copy(0, norm.x);
+      copy(1, norm.out_grad);
+      if (kAdds && norm.sum_grad) copy(2, norm.sum_grad);
     }
-  };
-  const auto fetch_row = [&](int stage, int64_t row) {
-    fetch(0, norm.x, stage, row);
-    fetch(1, norm.out_grad, stage, row);
-    if (norm.sum_grad) fetch(2, norm.sum_grad, stage, row);
     CommitCopies();
   };
-  const auto statistics_of = [&](int64_t row) {
-    return row < rows ? LoadStatistics<A>(norm, row) : Pair<A>{0, 1};
-  };
 
+  int64_t row = team.id(), start = row * width;
 #pragma unroll
-  for (int stage = 0; stage < kBackwardStages; ++stage) {
-    fetch_row(stage, team.id() + stage * stride);
-  }
-  Pair<A> statistics = statistics_of(team.id());
-  Vector<A, N> scale[V];
+  for (int stage = 0; stage < kBackwardStages; ++stage) fetch(stage, start + stage * step);
+  Pair<A> statistics = start < end ? LoadStatistics<A>(norm, row) : Pair<A>{0, 1};
+  Vector<A, N> scale[V], column_sums[2][V] = {};
 #pragma unroll
-  for (int v = 0; v < V; ++v) scale[v] = windows[v].LoadScale(norm);
-  A scale_sums[V][N] = {}, bias_sums[V][N] = {};
-  const A share = A{1} / width;
+  for (int v = 0; v < V; ++v) scale[v] = LoadScale(norm, windows[v]);
+  const A share = A{1} / width, centering = norm.mean ? share : 0;
   team.Connect();
 
   // The whole block makes the same number of trips. Rows past the end arrive as zeros.
   int stage = 0;
-  for (int64_t row = team.id(); row - team.in_block() < norm.rows; row += stride) {
-    const A mean = statistics.first, rstd = RstdOf(norm, statistics.second);
-    statistics = statistics_of(row + stride);
+  for (int64_t left = norm.rows - (row - team.in_block()); left > 0; left -= stride, start += step) {
+    const A rstd = RstdOf(norm, statistics.second), shift = -statistics.first * rstd;
+    if (mode && team.lane() == 0 && start + kBackwardStages * step < end) {
+      PrefetchStatistics<A>(norm, row + kBackwardStages * stride);
+    }
+    row += stride;
+    statistics = start + step < end ? LoadStatistics<A>(norm, row) : Pair<A>{0, 1};
     WaitForCopies<kBackwardStages - 1>();
+#pragma unroll 1
     for (int i = 0; i < windows[0].begin; ++i) {  // The end of the row before.
-      reinterpret_cast<T*>(slot(0, stage, 0))[i] = reinterpret_cast<T*>(slot(1, stage, 0))[i] = T{};
+      reinterpret_cast<T*>(slot(stage, 0, 0))[i] = reinterpret_cast<T*>(slot(stage, 1, 0))[i] = T{};
     }
 
     A normalized[V][N], g[V][N];
@@ -143,43 +128,41 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
     Pair<A> sums{};
 #pragma unroll
     for (int v = 0; v < V; ++v) {
-      const Values x = Values::Load(slot(0, stage, v)), dy = Values::Load(slot(1, stage, v));
-      if (norm.sum_grad) sum_grad[v] = Values::Load(slot(2, stage, v));
+      const Values x = Values::Load(slot(stage, 0, v)), dy = Values::Load(slot(stage, 1, v));
+      if (kAdds && norm.sum_grad) sum_grad[v] = Values::Load(slot(stage, 2, v));
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        normalized[v][i] = (x[i] - mean) * rstd;
+        normalized[v][i] = x[i] * rstd + shift;
         g[v][i] = dy[i] * scale[v][i];
         sums = {sums.first + g[v][i], sums.second + g[v][i] * normalized[v][i]};
-        scale_sums[v][i] += dy[i] * normalized[v][i];
-        bias_sums[v][i] += dy[i];
+        column_sums[0][v].words[i] += dy[i] * normalized[v][i];
+        column_sums[1][v].words[i] += dy[i];
       }
     }
-    fetch_row(stage, row + kBackwardStages * stride);
+    fetch(stage, start + kBackwardStages * step);
     stage = stage + 1 == kBackwardStages ? 0 : stage + 1;
     if (!norm.wants_x()) continue;
 
     sums = team.Sum(sums);
-    if (row >= rows) continue;
-    const A offset = norm.mean ? sums.first * share : 0, slope = sums.second * share;
+    if (start >= end) continue;
+    const A offset = -sums.first * centering * rstd, slope = -sums.second * share * rstd;
 #pragma unroll
     for (int v = 0; v < V; ++v) {
+      if (windows[v].empty()) continue;
       const Values x_grad = Values::From([&](int i) {
-        return (g[v][i] - offset - normalized[v][i] * slope) * rstd + sum_grad[v][i];
+        const A own = g[v][i] * rstd + (normalized[v][i] * slope + offset);
+        return kAdds ? own + sum_grad[v][i] : own;
       });
-      if (norm.x_grad) windows[v].Store(x_grad, norm.x_grad, row * width);
-      if (norm.residual_grad) windows[v].Store(x_grad, norm.residual_grad, row * width);
+      if (!kAdds || norm.x_grad) windows[v].Store(x_grad, static_cast<T*>(norm.x_grad) + start);
+      if (kAdds && norm.residual_grad) windows[v].Store(x_grad, static_cast<T*>(norm.residual_grad) + start);
     }
   }
 
+  LetNextKernelStart();
   WaitForCopies<0>();
   if (!norm.wants_params()) return;
   __syncthreads();
-  A* shared = reinterpret_cast<A*>(ring);
-  A* partial = partials + int64_t{team.cluster_id()} * 2 * width;
-  if (norm.scale_grad) WritePartial<T>(scale_sums, width, teams, team, shared, partial);
-  if (norm.bias_grad) {
-    WritePartial<T>(bias_sums, width, teams, team, shared + blockDim.x * V * N, partial + width);
-  }
+  WritePartials<T, kRagged>(column_sums, width, teams, team, reinterpret_cast<A*>(shared), partials);
 }
 
 // Clusters cannot straddle the GPU's groups of SMs, so fewer may be resident than SMs suggest.
@@ -202,11 +185,14 @@ Status LaunchFast(const LayerNormGrad& norm, const Queue& queue) {
   RETURN_IF_ERROR(DispatchFloat(norm.dtype, [&](auto type) {
     using T = decltype(type);
     constexpr int N = kVectorSize<T>;
-    RETURN_IF_ERROR(LimitToResident(FastBackward<T>, queue, N, plan));
+    const bool ragged = norm.width % N != 0;
+    const auto kernel = norm.adds() ? ragged ? FastBackward<T, true, true> : FastBackward<T, false, true>
+                        : ragged ? FastBackward<T, true, false> : FastBackward<T, false, false>;
+    RETURN_IF_ERROR(LimitToResident(kernel, queue, N, plan));
     int stride = plan.clusters * plan.teams;
-    if (norm.width % N != 0 && stride < norm.rows) stride -= stride % N;
-    return LaunchKernel(FastBackward<T>, GridOf(plan, plan.clusters, plan.shared_bytes), queue,
-                        norm, plan, stride, static_cast<Acc<T>*>(queue.workspace));
+    if (ragged && stride < norm.rows) stride -= stride % N;
+    return LaunchKernel(kernel, GridOf(plan, plan.clusters, plan.shared_bytes), queue, norm, plan,
+                        stride, static_cast<Acc<T>*>(queue.workspace), Tune("BM", 1));
   }));
   if (!norm.wants_params()) return {};
   return Launch(PartialSums{norm.param_dtype,

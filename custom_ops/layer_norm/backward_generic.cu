@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes)
   for (int64_t column = team.lane() * N; column < norm.width; column += team.size() * N) {
     const auto x = LoadAt<T, N>(norm.x, row * norm.width + column);
     const auto dy = LoadAt<T, N>(norm.out_grad, row * norm.width + column);
-    const auto scale = LoadParameter<T, N>(norm, norm.scale, column, 1);
+    const auto scale = LoadScaleVector<T, N>(norm, column);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       const A g = dy[i] * scale[i];
@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(kGenericColumnThreads)
   const bool resumes = first_row > 0 && norm.wants_params();
   Sums scale_sums = resumes ? Sums::Load(partial) : Sums{};
   Sums bias_sums = resumes ? Sums::Load(partial + norm.width) : Sums{};
-  const Sums scale = LoadParameter<T, N>(norm, norm.scale, column, 1);
+  const Sums scale = LoadScaleVector<T, N>(norm, column);
 
   for (int row = slab; row < rows; row += plan.slabs) {
     const int64_t offset = (first_row + row) * norm.width + column;

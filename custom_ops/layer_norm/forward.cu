@@ -1,157 +1,160 @@
 // out = (x - mean) * rstd * scale + bias, over the rows of a row-major x.
 //
-// A team takes one row, and lane l of it takes accesses l, l + size, l + 2 size, ... of N elements.
+// A team takes one row, and lane l of it takes the 16-byte vectors l, l + size, l + 2 size, ...
 // The variance comes from deviations, so it does not cancel: about a first estimate m of the mean,
 //   mean = m + mean(x - m)        variance = mean((x - m)^2) - mean(x - m)^2.
 // The fast kernel keeps the row in registers; the generic one reads it for each of the three steps.
 #include "layer_norm/team.cuh"
+#include "layer_norm/window.cuh"
 
 namespace paddle_ext {
 namespace {
 
-template <typename T, int N>
+// One thread's view of its team's row. P is the type of the parameters, and Index of a column.
+template <typename T, typename P, bool kRagged, typename Index>
 class Row {
  public:
   using A = Acc<T>;
+  static constexpr int N = kVectorSize<T>;
   using Values = Vector<T, N>;
+  using View = Window<T, kRagged, Index>;
 
-  DEVICE Row(const LayerNorm& norm, int64_t row)
-      : norm_(norm), row_(row), start_(row * norm.width), share_(A{1} / norm.width) {}
+  DEVICE Row(const LayerNorm& norm, const Teams& teams)
+      : norm_(norm), team_(teams), width_(team_.id() < norm.rows ? norm.width : 0),
+        start_(team_.id() * width_), first_(team_.lane() * N - ShiftOfRow<T, kRagged>(team_.id(), width_)) {}
 
-  DEVICE Values Load(const void* tensor, int64_t column) const {
-    return Values::Load(static_cast<const T*>(tensor) + start_ + column);
+  DEVICE View window(Index vector) const { return View::At(first_ + vector * team_.size() * N, width_); }
+
+  DEVICE Values Load(const void* tensor, const View& view) const {
+    return view.empty() ? Values{} : view.Load(static_cast<const T*>(tensor) + start_);
   }
 
-  DEVICE Values AddResidual(const Values& x, const Values& residual, int64_t column) const {
+  DEVICE Values AddResidual(const Values& x, const Values& residual, const View& view) const {
     const Values sum = Values::From([&](int i) { return x[i] + residual[i]; });
-    sum.Store(static_cast<T*>(norm_.sum) + start_ + column);
+    if (!view.empty()) view.Store(sum, static_cast<T*>(norm_.sum) + start_);
     return sum;
   }
 
-  // `for_each(body)` calls body(values, column) for each of this thread's accesses.
+  // `for_each(body)` calls body(values, window) for each of this thread's windows that is not empty.
   template <typename ForEach>
-  DEVICE void Normalize(Team<A>& team, ForEach for_each) const {
+  DEVICE void Normalize(ForEach for_each) {
+    team_.Connect();
+    const A share = A{1} / static_cast<Index>(norm_.width);
     A estimate = 0;
     if (norm_.mean) {
-      for_each([&](const Values& x, int64_t) {
-        A part = x[0];
+      Pair<A> halves{};
+      for_each([&](const Values& x, const View&) {
 #pragma unroll
-        for (int i = 1; i < N; ++i) part += x[i];
-        estimate += part;
+        for (int i = 0; i < N; i += 2) halves = {halves.first + x[i], halves.second + x[i + 1]};
       });
-      estimate = team.Sum({estimate, 0}).first * share_;
+      halves = team_.Sum(halves);
+      estimate = (halves.first + halves.second) * share;
     }
 
     Pair<A> moments{};
-    for_each([&](const Values& x, int64_t) {
+    for_each([&](const Values& x, const View& view) {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const A deviation = x[i] - estimate;
+        const A deviation = view.holds(i) ? x[i] - estimate : 0;
         moments = {moments.first + deviation, moments.second + deviation * deviation};
       }
     });
-    moments = team.Sum(moments);
-    const A correction = norm_.mean ? moments.first * share_ : 0;
-    const A spread = moments.second * share_ - correction * correction;
+    moments = team_.Sum(moments);
+    const A correction = norm_.mean ? moments.first * share : 0;
+    const A spread = moments.second * share - correction * correction;
     const A variance = spread < 0 ? 0 : spread;  // Unlike max(), this keeps a NaN.
     const A rstd = rsqrt(variance + static_cast<A>(norm_.epsilon)), shift = -correction * rstd;
-    if (team.lane() == 0 && row_ < norm_.rows) {
-      if (norm_.mean) static_cast<A*>(norm_.mean)[row_] = estimate + correction;
-      static_cast<A*>(norm_.variance)[row_] = variance;
+    if (team_.lane() == 0 && width_ > 0) {
+      if (norm_.mean) static_cast<A*>(norm_.mean)[team_.id()] = estimate + correction;
+      static_cast<A*>(norm_.variance)[team_.id()] = variance;
     }
 
-    for_each([&](const Values& x, int64_t column) {
-      const auto scale = LoadParameter<T, N>(norm_, norm_.scale, column, 1);
-      const auto bias = LoadParameter<T, N>(norm_, norm_.bias, column, 0);
-      Values::From([&](int i) {
-        return ((x[i] - estimate) * rstd + shift) * scale[i] + bias[i];
-      }).Store(static_cast<T*>(norm_.out) + start_ + column);
+    for_each([&](const Values& x, const View& view) {
+      const auto scale = Parameter(norm_.scale, view, 1), bias = Parameter(norm_.bias, view, 0);
+      const Values out = Values::From([&](int i) { return ((x[i] - estimate) * rstd + shift) * scale[i] + bias[i]; });
+      view.Store(out, static_cast<T*>(norm_.out) + start_);
     });
   }
 
  private:
+  static DEVICE Vector<P, N> Parameter(const void* parameter, const View& view, A absent) {
+    return parameter ? view.LoadParameter(static_cast<const P*>(parameter))
+                     : Vector<P, N>::From([&](int) { return absent; });
+  }
+
   const LayerNorm& norm_;
-  int64_t row_, start_;
-  A share_;
+  Team<A> team_;
+  Index width_;  // Zero for a team past the last row.
+  int64_t start_;
+  int first_;
 };
 
-template <typename T, int N, int kAccesses>
-__global__ void __launch_bounds__(kMaxTeamLanes, sizeof(T) == 8 ? 1 : 2)
+template <typename T, typename P, bool kRagged>
+__global__ void __launch_bounds__(kMaxTeamLanes, 2)
     FastForward(const __grid_constant__ LayerNorm norm, Teams teams) {
-  Team<Acc<T>> team(teams);
-  const Row<T, N> row(norm, team.id());
-  const int width = team.id() < norm.rows ? norm.width : 0;
-  const auto for_each_access = [&](auto body) {
+  constexpr int V = kForwardVectors;
+  Row<T, P, kRagged, int> row(norm, teams);
+  Vector<T, kVectorSize<T>> x[V], residual[V];
 #pragma unroll
-    for (int access = 0; access < kAccesses; ++access) {
-      const int column = (access * team.size() + team.lane()) * N;
-      if (column < width) body(access, column);
-    }
-  };
-
-  Vector<T, N> x[kAccesses], residual[kAccesses];
-  for_each_access([&](int access, int column) { x[access] = row.Load(norm.x, column); });
+  for (int v = 0; v < V; ++v) x[v] = row.Load(norm.x, row.window(v));
   if (norm.residual) {
-    for_each_access(
-        [&](int access, int column) { residual[access] = row.Load(norm.residual, column); });
-    for_each_access([&](int access, int column) {
-      x[access] = row.AddResidual(x[access], residual[access], column);
-    });
+#pragma unroll
+    for (int v = 0; v < V; ++v) residual[v] = row.Load(norm.residual, row.window(v));
+#pragma unroll
+    for (int v = 0; v < V; ++v) x[v] = row.AddResidual(x[v], residual[v], row.window(v));
   }
-  team.Connect();
-  row.Normalize(team, [&](auto body) {
-    for_each_access([&](int access, int column) { body(x[access], column); });
+  row.Normalize([&](auto body) {
+#pragma unroll
+    for (int v = 0; v < V; ++v) {
+      if (!row.window(v).empty()) body(x[v], row.window(v));
+    }
   });
 }
 
-template <typename T, int N>
+template <typename T, typename P, bool kRagged>
 __global__ void __launch_bounds__(kMaxTeamLanes)
     GenericForward(const __grid_constant__ LayerNorm norm, Teams teams) {
-  Team<Acc<T>> team(teams);
-  const Row<T, N> row(norm, team.id());
-  const int64_t first = team.lane() * N, step = team.size() * N;
-  team.Connect();
-  for (int64_t column = first; norm.residual && column < norm.width; column += step) {
-    row.AddResidual(row.Load(norm.x, column), row.Load(norm.residual, column), column);
+  constexpr int V = kForwardVectors;
+  Row<T, P, kRagged, int64_t> row(norm, teams);
+  for (int64_t v = 0; norm.residual && !row.window(v).empty(); ++v) {
+    const auto view = row.window(v);
+    row.AddResidual(row.Load(norm.x, view), row.Load(norm.residual, view), view);
   }
-  row.Normalize(team, [&](auto body) {
-    constexpr int kInFlight = 4;
-    for (int64_t column = first; column < norm.width; column += kInFlight * step) {
-      Vector<T, N> x[kInFlight];
+  row.Normalize([&](auto body) {
+    for (int64_t first = 0; !row.window(first).empty(); first += V) {
+      Vector<T, kVectorSize<T>> x[V];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const int64_t at = column + i * step;
-        if (at < norm.width) x[i] = row.Load(norm.residual ? norm.sum : norm.x, at);
-      }
+      for (int v = 0; v < V; ++v) x[v] = row.Load(norm.residual ? norm.sum : norm.x, row.window(first + v));
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (column + i * step < norm.width) body(x[i], column + i * step);
+      for (int v = 0; v < V; ++v) {
+        if (!row.window(first + v).empty()) body(x[v], row.window(first + v));
       }
     }
+  });
+}
+
+Status LaunchForward(const LayerNorm& norm, const Teams& teams, bool fast, const Queue& queue) {
+  const auto launch = [&](auto type, auto parameter) {
+    using T = decltype(type);
+    using P = decltype(parameter);
+    return DispatchRagged<T>(norm.width, [&](auto ragged) {
+      return LaunchKernel(fast ? FastForward<T, P, ragged()> : GenericForward<T, P, ragged()>,
+                          GridOf(teams, CeilDiv(norm.rows, teams.teams)), queue, norm, teams);
+    });
+  };
+  return DispatchFloat(norm.dtype, [&](auto type) {
+    return norm.param_dtype == norm.dtype ? launch(type, type) : launch(type, Acc<decltype(type)>{});
   });
 }
 
 }  // namespace
 
 Status LaunchFast(const LayerNorm& norm, const Queue& queue) {
-  const FastForwardPlan plan = PlanFast(norm, queue.gpu);
-  return DispatchFloat(norm.dtype, [&](auto type) {
-    using T = decltype(type);
-    const auto kernel = plan.accesses == 2   ? FastForward<T, kVectorSize<T>, 2>
-                        : plan.accesses == 4 ? FastForward<T, kVectorSize<T>, 4>
-                                             : FastForward<T, 1, 16>;
-    return LaunchKernel(kernel, GridOf(plan, CeilDiv(norm.rows, plan.teams)), queue, norm, plan);
-  });
+  return LaunchForward(norm, PlanFast(norm, queue.gpu), true, queue);
 }
 
 Status LaunchGeneric(const LayerNorm& norm, const Queue& queue) {
-  const Teams teams = PlanGenericRows(norm, queue.gpu);
-  return DispatchFloat(norm.dtype, [&](auto type) {
-    using T = decltype(type);
-    return DispatchVectorSize<T>(norm.width, [&](auto size) {
-      return LaunchKernel(GenericForward<T, size()>, GridOf(teams, norm.rows), queue, norm, teams);
-    });
-  });
+  return LaunchForward(norm, PlanGenericRows(norm, queue.gpu), false, queue);
 }
 
 }  // namespace paddle_ext

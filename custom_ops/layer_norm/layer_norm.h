@@ -39,12 +39,13 @@ struct LayerNormGrad : NormProblem {
   void *x_grad, *residual_grad;  // The same values. Paddle adds in place, so each needs its own.
   void *scale_grad, *bias_grad;
 
+  bool adds() const { return sum_grad || residual_grad; }
   HOST_DEVICE bool wants_x() const { return x_grad || residual_grad; }
   HOST_DEVICE bool wants_params() const { return scale_grad || bias_grad; }
 };
 
 // A row belongs to a team: `lanes` threads in each of `cluster` blocks. `lanes` is a power of two
-// or a multiple of the warp, and a block holds `teams` teams.
+// from 2 up, or a multiple of the warp, and a block holds `teams` teams.
 struct Teams {
   int lanes = 0, teams = 1, cluster = 1;
 
@@ -55,13 +56,8 @@ struct Teams {
 inline constexpr int kMaxCluster = 8;
 inline constexpr int kMaxTeamLanes = 512;
 
-// A thread of the fast forward holds `accesses` 16-byte vectors, or single elements where the width
-// is not whole vectors.
-struct FastForwardPlan : Teams {
-  int accesses;
-};
-
-inline constexpr int kBackwardVectors = 2;  // A thread's share of a row in the fast backward.
+inline constexpr int kForwardVectors = 4;  // A thread's share of a row, in 16-byte vectors.
+inline constexpr int kBackwardVectors = 2;
 inline constexpr int kBackwardStages = 3;   // Rows in flight for each team.
 
 struct FastBackwardPlan : Teams {
@@ -79,7 +75,7 @@ struct GenericBackwardPlan {
 };
 
 // The fast plans are false where a row does not fit on the chip.
-FastForwardPlan PlanFast(const LayerNorm& norm, const Gpu& gpu);
+Teams PlanFast(const LayerNorm& norm, const Gpu& gpu);
 FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu);
 Teams PlanGenericRows(const NormProblem& norm, const Gpu& gpu);
 GenericBackwardPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena& arena);

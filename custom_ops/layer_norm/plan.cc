@@ -7,8 +7,9 @@ namespace {
 
 int VectorSize(const NormProblem& norm) { return kVectorBytes / SizeOf(norm.dtype); }
 bool IsRagged(const NormProblem& norm) { return norm.width % VectorSize(norm) != 0; }
-int64_t Accesses(const NormProblem& norm) {
-  return IsRagged(norm) ? norm.width : norm.width / VectorSize(norm);
+// A ragged row may start anywhere in its first vector.
+int64_t Windows(const NormProblem& norm) {
+  return CeilDiv(norm.width + (IsRagged(norm) ? VectorSize(norm) - 1 : 0), VectorSize(norm));
 }
 int MaxCluster(const Gpu& gpu) { return gpu.arch >= 90 ? kMaxCluster : 1; }
 
@@ -19,7 +20,7 @@ Teams MakeTeams(int64_t threads, int block_threads, int64_t rows, const Gpu& gpu
   const int64_t cluster = Min(NextPowerOfTwo(CeilDiv(threads, max_lanes)), MaxCluster(gpu));
   const int64_t share = CeilDiv(threads, cluster);
   if (share > kMaxTeamLanes) return {};
-  const int lanes = share < kWarp ? NextPowerOfTwo(share) : RoundUp(share, kWarp);
+  const int lanes = share < kWarp ? NextPowerOfTwo(Max(share, 2)) : RoundUp(share, kWarp);
   const int teams = cluster > 1 ? 1 : Clamp(CeilDiv(rows, gpu.sm_count), 1, block_threads / lanes);
   return {lanes, static_cast<int>(RoundUp(teams, CeilDiv(kWarp, lanes))),
           static_cast<int>(cluster)};
@@ -31,38 +32,32 @@ int64_t PartialBytes(const LayerNormGrad& norm, int64_t rows) {
 
 }  // namespace
 
-FastForwardPlan PlanFast(const LayerNorm& norm, const Gpu& gpu) {
-  const int accesses = IsRagged(norm) ? 16 : Tune("FV", Accesses(norm) <= 32 ? 2 : 4);
-  return {MakeTeams(CeilDiv(Accesses(norm), accesses), Tune("FB", 128), norm.rows, gpu,
-                    Tune("FL", 512)),
-          accesses};
+Teams PlanFast(const LayerNorm& norm, const Gpu& gpu) {
+  return MakeTeams(CeilDiv(Windows(norm), kForwardVectors), 128, norm.rows, gpu);
 }
 
 FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
-  // A ragged row may start anywhere in a vector.
-  const int size = VectorSize(norm);
-  const int64_t vectors = CeilDiv(norm.width + (IsRagged(norm) ? size - 1 : 0), size);
   // Each tensor that is read has its ring. The sums of a block's teams later reuse the space.
   const int ring_bytes =
-      (norm.sum_grad ? 3 : 2) * kBackwardStages * kBackwardVectors * kVectorBytes;
+      (norm.adds() ? 3 : 2) * kBackwardStages * kBackwardVectors * kVectorBytes;
   const int block_threads = Min(Tune("BB", kMaxTeamLanes), gpu.dynamic_shared_bytes() / ring_bytes);
   const Teams teams =
-      MakeTeams(CeilDiv(vectors, kBackwardVectors), block_threads, norm.rows, gpu, Tune("BL", 512));
+      MakeTeams(CeilDiv(Windows(norm), kBackwardVectors), block_threads, norm.rows, gpu, Tune("BL", 512));
   if (!teams || teams.threads() * ring_bytes > gpu.dynamic_shared_bytes()) return {};
 
   const int blocks_per_sm = Clamp(Tune("BO", 1), 1, kMaxTeamLanes / teams.threads());
-  const int64_t clusters = Max(gpu.sm_count * blocks_per_sm / teams.cluster, size);
-  return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams))),
+  const int64_t clusters = Max(gpu.sm_count * blocks_per_sm / teams.cluster, VectorSize(norm));
+  return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams * Tune("BC", 1)))),
           teams.threads() * ring_bytes};
 }
 
 Teams PlanGenericRows(const NormProblem& norm, const Gpu& gpu) {
-  const int64_t threads = Clamp(Accesses(norm) / 4, kWarp, kMaxTeamLanes * MaxCluster(gpu));
+  const int64_t threads = Clamp(Windows(norm) / 4, kWarp, kMaxTeamLanes * MaxCluster(gpu));
   return MakeTeams(threads, 0, norm.rows, gpu);
 }
 
 GenericBackwardPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena& arena) {
-  const int64_t tiles = CeilDiv(Accesses(norm), kGenericColumnThreads);
+  const int64_t tiles = CeilDiv(IsRagged(norm) ? norm.width : Windows(norm), kGenericColumnThreads);
   const int64_t slabs = Clamp(8 * gpu.sm_count / tiles, 1, CeilDiv(norm.rows, 8));
   return {tiles, slabs, arena.Take<double>(2 * Min(norm.rows, kGenericBatch)),
           arena.Take(PartialBytes(norm, slabs))};

@@ -17,8 +17,9 @@ inline Grid GridOf(const Teams& teams, int64_t clusters, int shared_bytes = 0) {
   return {clusters * teams.cluster, teams.threads(), shared_bytes, teams.cluster};
 }
 
-// Every thread of the cluster constructs one, and all call Sum() equally often.
-template <typename A>
+// Every thread of the cluster constructs one, and all call Sum() equally often. With kOwnBarrier
+// the teams of a block do not wait for each other, but an SM then holds only four blocks.
+template <typename A, bool kOwnBarrier = false>
 class Team {
  public:
   DEVICE explicit Team(const Teams& shape)
@@ -40,37 +41,41 @@ class Team {
     SyncClusterAfterInit();
   }
 
-  // Warps post their sums in slots, and each then adds all the slots. Rounds alternate between two
-  // sets of slots: no warp can be two rounds ahead of another, so one barrier a round is enough.
-  DEVICE Pair<A> Sum(Pair<A> value) {
-    value = {WarpSum(value.first, shape_.lanes), WarpSum(value.second, shape_.lanes)};
-    if (shape_.lanes <= kWarp) return value;
-
-    const int warps = shape_.lanes / kWarp, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
-    const int count = warps * shape_.cluster, set = round_ % 2;
-    Pair<A>* slots = Shared().slots[set];
-    if (shape_.cluster == 1) {
-      if (lane == 0) slots[warp] = value;
-      SyncNamed(1 + in_block_, shape_.lanes);
-    } else {
-      Mbarrier* arrived = &Shared().arrived[set];
-      if (threadIdx.x == 0) arrived->ArriveAndExpect(count * sizeof(value));
-      if (lane < shape_.cluster) Send(lane, &slots[rank_ * warps + warp], value, arrived);
-      arrived->Wait(round_ / 2 % 2);
+  // Even lanes sum the first number and odd lanes the second. Warps post their sums in slots, and
+  // each then adds all the slots. Rounds alternate between two sets of slots: no warp can be two
+  // rounds ahead of another, so one barrier a round is enough.
+  DEVICE Pair<A> Sum(Pair<A> pair) {
+    const int lane = threadIdx.x % kWarp, odd = lane % 2;
+    A value = (odd ? pair.second : pair.first) + Swap(odd ? pair.first : pair.second, 1);
+    value = SumAlike(value, shape_.lanes);
+    if (shape_.lanes > kWarp) {
+      const int set = round_ % 2, posts = shape_.lanes / kWarp * 2, post = threadIdx.x / kWarp * 2 + odd;
+      A* slots = Shared().slots[set];
+      if (shape_.cluster == 1) {
+        if (lane < 2) slots[post] = value;
+        kOwnBarrier ? SyncNamed(1 + in_block_, shape_.lanes) : __syncthreads();
+        value = lane < posts ? slots[in_block_ * posts + lane] : 0;
+      } else {
+        Mbarrier* arrived = &Shared().arrived[set];
+        if (threadIdx.x == 0) arrived->ArriveAndExpect(shape_.cluster * posts * sizeof(A));
+        if (lane / 2 < shape_.cluster) SendToBlock(lane / 2, &slots[rank_ * kWarp + post], value, arrived);
+        arrived->Wait(round_ / 2 % 2);
+        value = 0;
+#pragma unroll
+        for (int rank = 0; rank < kMaxCluster; ++rank) {
+          if (lane < posts && rank < shape_.cluster) value += slots[rank * kWarp + lane];
+        }
+      }
+      ++round_;
+      value = SumAlike(value, kWarp);
     }
-    ++round_;
-
-    value = {};
-    for (int slot = lane % 8; slot < count; slot += 8) {
-      const Pair<A> posted = slots[in_block_ * warps + slot];
-      value = {value.first + posted.first, value.second + posted.second};
-    }
-    return {WarpSum(value.first, 8), WarpSum(value.second, 8)};
+    const A other = Swap(value, 1);
+    return {odd ? other : value, odd ? value : other};
   }
 
  private:
   struct Storage {
-    Pair<A> slots[2][kMaxCluster * kMaxTeamLanes / kWarp];
+    A slots[2][kMaxCluster * kWarp];
     Mbarrier arrived[2];
   };
 
@@ -79,13 +84,16 @@ class Team {
     return storage;
   }
 
-  static DEVICE void Send(int rank, Pair<A>* slot, Pair<A> value, Mbarrier* arrived) {
-    if constexpr (sizeof(A) == 4) {
-      SendToBlock(rank, slot, BitCast<uint64_t>(value), arrived);
-    } else {
-      SendToBlock(rank, &slot->first, BitCast<uint64_t>(value.first), arrived);
-      SendToBlock(rank, &slot->second, BitCast<uint64_t>(value.second), arrived);
+  static DEVICE A Swap(A value, int gap) { return __shfl_xor_sync(~0u, value, gap); }
+
+  // The sum over the lanes of this one's parity, in each run of `lanes` lanes.
+  static DEVICE A SumAlike(A value, int lanes) {
+#pragma unroll
+    for (int gap = 2; gap < kWarp; gap *= 2) {
+      const A other = Swap(value, gap);
+      if (gap < lanes) value += other;
     }
+    return value;
   }
 
   Teams shape_;
@@ -93,16 +101,15 @@ class Team {
   unsigned round_ = 0;
 };
 
-// N values of a parameter from `column` on, which is a multiple of N; or `absent` without one.
+// N values of scale from `column` on, which is a multiple of N.
 template <typename T, int N>
-DEVICE Vector<Acc<T>, N> LoadParameter(const NormProblem& norm, const void* parameter,
-                                       int64_t column, Acc<T> absent) {
+DEVICE Vector<Acc<T>, N> LoadScaleVector(const LayerNormGrad& norm, int64_t column) {
   using Wide = Vector<Acc<T>, N>;
-  if (!parameter) return Wide::From([&](int) { return absent; });
+  if (!norm.scale) return Wide::From([](int) { return 1; });
   if (sizeof(T) > 2 || norm.param_dtype != norm.dtype) {
-    return Wide::Load(static_cast<const Acc<T>*>(parameter) + column);
+    return Wide::Load(static_cast<const Acc<T>*>(norm.scale) + column);
   }
-  const auto narrow = Vector<T, N>::Load(static_cast<const T*>(parameter) + column);
+  const auto narrow = Vector<T, N>::Load(static_cast<const T*>(norm.scale) + column);
   return Wide::From([&](int i) { return narrow[i]; });
 }
 
@@ -111,6 +118,12 @@ template <typename A>
 DEVICE Pair<A> LoadStatistics(const LayerNormGrad& norm, int64_t row) {
   return {norm.mean ? static_cast<const A*>(norm.mean)[row] : 0,
           static_cast<const A*>(norm.variance)[row]};
+}
+
+template <typename A>
+DEVICE void PrefetchStatistics(const LayerNormGrad& norm, int64_t row) {
+  if (norm.mean) PrefetchToL2(static_cast<const A*>(norm.mean) + row);
+  PrefetchToL2(static_cast<const A*>(norm.variance) + row);
 }
 
 template <typename A>

@@ -52,7 +52,7 @@ struct LinearGrad : LinearProblem {
   }
 };
 
-inline Choice Choose(const Linear&, const Gpu&) { return {"cuBLASLt", kGemmWorkspaceBytes}; }
+inline Choice Choose(const Linear& linear, const Gpu& gpu) { return Choose(linear.Out(), gpu); }
 
 inline Choice Choose(const LinearGrad& linear, const Gpu& gpu) {
   const int64_t sums = linear.bias_grad ? Plan(linear.BiasGrad(), gpu).workspace_bytes : 0;

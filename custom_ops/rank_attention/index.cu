@@ -94,7 +94,6 @@ DEVICE void SortIntoBuckets(int items, const Buckets& buckets, BucketOf bucket_o
 __global__ void __launch_bounds__(kIndexThreads)
     SortPairs(RankTable table, ParamGradPlan plan, bool gathered) {
   const int slots = table.max_rank;
-  LetNextKernelStart();
   SortIntoBuckets(
       table.pairs(), plan.buckets,
       [&](int pair) { return table.Block(pair / slots, pair % slots); },
@@ -116,7 +115,6 @@ DEVICE void SortRows(const RankTable& table, const ProductPlan& plan) {
 
 // A row's terms are its live slots, in the order of their blocks.
 __global__ void __launch_bounds__(kIndexThreads) ListSlots(RankTable table, ProductPlan plan) {
-  LetNextKernelStart();
   ForEachInGrid(table.rows, [&](int row) {
     Span span{row * table.max_rank, 0};
     for (int slot = 0; slot < table.max_rank; ++slot) {
@@ -144,7 +142,6 @@ __global__ void __launch_bounds__(kIndexThreads) ListMentions(RankTable table, P
         body(pair, block, plan.spans[table.Peer(pair / slots, pair % slots)]);
     });
   };
-  LetNextKernelStart();
   ForEachInGrid(table.rows, [&](int row) { plan.spans[row] = {}; });
   ForEachInGrid(1, [&](int) { *plan.cursor = 0; });
   SortRows(table, plan);  // Synchronizes the grid on its way.

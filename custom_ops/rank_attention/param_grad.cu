@@ -23,7 +23,7 @@ DEVICE T* PartialOf(const RankParamGrad& grad, const ParamGradPlan& plan, int sl
 }
 
 template <typename Engine>
-__global__ void __launch_bounds__(kTileThreads, 3)
+__global__ void __launch_bounds__(kTileThreads, kRankBlocksPerSm)
     SumSlices(RankParamGrad grad, ParamGradPlan plan) {
   using T = typename Engine::Element;
   constexpr int kRun = 1024;
@@ -32,7 +32,6 @@ __global__ void __launch_bounds__(kTileThreads, 3)
   const int slice = blockIdx.x / int(plan.tiles), tile = blockIdx.x % int(plan.tiles);
   const int first_row = tile / tiles_across * kRankTileRows;
   const int first_column = tile % tiles_across * Engine::kColumns;
-  WaitForPreviousKernel();
   LetNextKernelStart();
 
   const int length = SliceLength(grad.table, plan);
@@ -101,7 +100,7 @@ Status Launch(const RankParamGrad& grad, const Queue& queue) {
   RETURN_IF_ERROR(LaunchIndex(grad, plan, queue));
   RETURN_IF_ERROR(DispatchEngine(grad, plan.tile_columns, [&](auto engine) {
     return LaunchKernel(SumSlices<decltype(engine)>,
-                        {plan.tiles * plan.slices, kTileThreads, 0, 1, Start::kEarly}, queue, grad,
+                        {plan.tiles * plan.slices, kTileThreads}, queue, grad,
                         plan);
   }));
   return DispatchWide(grad.dtype, [&](auto type) {

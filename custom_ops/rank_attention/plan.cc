@@ -1,7 +1,5 @@
 #include "rank_attention/plan.h"
 
-#include "common/tune.h"
-
 namespace paddle_ext {
 namespace {
 
@@ -30,8 +28,9 @@ Choice Measure(const Problem& problem, const Gpu& gpu) {
 ProductPlan Plan(const RankProduct& product, const Gpu& gpu, Arena& arena) {
   const RankTable& table = product.table;
   const int64_t wide_tiles = CeilDiv(table.rows, kRankTileRows) * CeilDiv(product.width(), 128);
-  const bool wide =
-      Tune("RW", SuitsWideTiles(product, product.width()) && wide_tiles > gpu.sm_count);
+  // Tiles of the two widths are about as efficient, and narrow ones share out more evenly. x_grad
+  // reads P along its rows, which favours wide ones.
+  const bool wide = product.transposed && SuitsWideTiles(product, product.width()) && wide_tiles > gpu.sm_count;
   const int inverted = product.transposed ? table.pairs() : 0;
   return {wide ? 128 : 64,
           MakeBuckets(table.max_rank + 1, Max(table.rows, inverted), gpu, arena),
@@ -45,9 +44,9 @@ ProductPlan Plan(const RankProduct& product, const Gpu& gpu, Arena& arena) {
 
 ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena) {
   const RankTable& table = grad.table;
-  const int columns = Tune("RW", SuitsWideTiles(grad, grad.c)) ? 128 : 64;
+  const int columns = SuitsWideTiles(grad, grad.c) ? 128 : 64;
   const int64_t tiles = CeilDiv(grad.d, kRankTileRows) * CeilDiv(grad.c, columns);
-  const int slices = Clamp(Tune("RO", 2) * gpu.sm_count / tiles, 1, CeilDiv(table.pairs(), 64));
+  const int slices = Clamp(kRankBlocksPerSm * gpu.sm_count / tiles, 1, CeilDiv(table.pairs(), 64));
   return {columns,
           tiles,
           slices,

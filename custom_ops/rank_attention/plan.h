@@ -6,6 +6,7 @@
 namespace paddle_ext {
 
 inline constexpr int kRankTileRows = 64;
+inline constexpr int kRankBlocksPerSm = 3;
 inline constexpr int kIndexThreads = 512;
 
 // The state of a stable counting sort. Bucket b ends up as items [starts[b], starts[b + 1]).

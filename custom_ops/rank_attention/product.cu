@@ -38,14 +38,13 @@ DEVICE T Recompute(const RankProduct& product, const ProductPlan& plan, int row,
 }
 
 template <typename Engine, bool kTransposed>
-__global__ void __launch_bounds__(kTileThreads, 3)
+__global__ void __launch_bounds__(kTileThreads, kRankBlocksPerSm)
     MergeTerms(RankProduct product, ProductPlan plan) {
   using T = typename Engine::Element;
   __shared__ int rows[kRankTileRows], sources[kRankTileRows], lowest[kTileThreads / kWarp];
   const int depth = product.depth(), width = product.width();
   const unsigned tiles_across = CeilDiv(width, Engine::kColumns);
   const int first_column = blockIdx.x % tiles_across * Engine::kColumns;
-  WaitForPreviousKernel();
   const Span tile = RowsOfTile(plan.buckets, blockIdx.x / tiles_across);
   if (tile.count == 0) return;
 
@@ -102,8 +101,7 @@ Status Launch(const RankProduct& product, const Queue& queue) {
   const ProductPlan plan = Plan(product, queue.gpu, arena);
   RETURN_IF_ERROR(LaunchIndex(product, plan, queue));
   const int64_t tiles_down = product.table.rows / kRankTileRows + plan.buckets.count;
-  const Grid grid{tiles_down * CeilDiv(product.width(), plan.tile_columns), kTileThreads, 0, 1,
-                  Start::kEarly};
+  const Grid grid{tiles_down * CeilDiv(product.width(), plan.tile_columns), kTileThreads};
   return DispatchEngine(product, plan.tile_columns, [&](auto engine) {
     using Engine = decltype(engine);
     return LaunchKernel(product.transposed ? MergeTerms<Engine, true> : MergeTerms<Engine, false>,

@@ -57,7 +57,7 @@ struct alignas(16) Stage {
   DEVICE void FetchBy(const T* matrix, int stride, int first, RowOf row_of) {
     constexpr int kAcross = kWidth / N, kDown = kTileThreads / kAcross;
     const int column = threadIdx.x % kAcross * N;
-#pragma unroll(N == 1 ? 1 : kRows / kDown)
+#pragma unroll(N == 1 ? 4 : kRows / kDown)
     for (int i = 0; i < kRows / kDown; ++i) {
       const int row = threadIdx.x / kAcross + i * kDown, source = row_of(row);
       const bool valid = source >= 0 && first + column < stride;

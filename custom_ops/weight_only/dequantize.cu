@@ -4,7 +4,7 @@
 // last, which is how pieces run, for cuBLAS to read; the other writes [k, n] for the user.
 #include "common/launch.cuh"
 #include "common/vector.cuh"
-#include "weight_only/weight_only.h"
+#include "weight_only/plan.h"
 
 namespace paddle_ext {
 namespace {
@@ -71,7 +71,7 @@ struct DequantizeRows {
 
 }  // namespace
 
-Status Launch(const WeightOnlyGemm& gemm, const Queue& queue) {
+Status LaunchPanels(const WeightOnlyGemm& gemm, const Queue& queue) {
   void* buffer = static_cast<char*>(queue.workspace) + kGemmWorkspaceBytes;
   for (int64_t first = 0, step = PanelWidth(gemm); first < gemm.width(); first += step) {
     const int64_t width = Min(step, gemm.width() - first);

@@ -44,9 +44,6 @@ inline Gemm PanelProduct(const WeightOnlyGemm& gemm, int64_t first, int64_t widt
           gemm.bias ? Advance(gemm.bias, first, dtype) : nullptr};
 }
 
-// Columns of the product for each dequantized panel on the GPU.
-int64_t PanelWidth(const WeightOnlyGemm& gemm);
-
 struct WeightDequantize {
   PackedWeight weight;
   void* out;  // [k, n]

@@ -54,13 +54,27 @@ def specs(**tensors: torch.Tensor | None) -> dict[str, Any]:
     return {name: (t.shape, str(t.dtype).removeprefix("torch.")) for name, t in present.items()}
 
 
-def backward_of(function: Callable[..., Any], inputs: Sequence[Tensor], out_grad: Tensor) -> Call:
+class _Seed(paddle.autograd.PyLayer):
+    """Hands out_grads to the backward as they are. `paddle.grad` would copy them first."""
+
+    @staticmethod
+    def forward(context: Any, *outputs: Tensor, out_grads: Sequence[Tensor]) -> Tensor:
+        context.out_grads = tuple(out_grads)
+        return paddle.to_tensor([0.0], place=paddle.CPUPlace())
+
+    @staticmethod
+    def backward(context: Any, _: Tensor) -> tuple[Tensor, ...]:
+        return context.out_grads
+
+
+def backward_of(function: Callable[..., Any], inputs: Sequence[Tensor], *out_grads: Tensor) -> Call:
     """The backward alone of a Paddle function."""
     leaves = [tensor.detach() for tensor in inputs]
     for leaf in leaves:
         leaf.stop_gradient = False
-    out = function(*leaves)
-    return lambda: paddle.grad(out, leaves, out_grad, retain_graph=True)
+    outputs = function(*leaves)
+    end = _Seed.apply(*(outputs if isinstance(outputs, Sequence) else [outputs]), out_grads=out_grads)
+    return lambda: paddle.grad(end, leaves, end.detach(), retain_graph=True)
 
 
 def check(case: Case) -> None:

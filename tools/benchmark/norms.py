@@ -158,7 +158,7 @@ class Norm:
         saved = {"out_grad": self.specs["x"], "mean": statistic, "variance": statistic}
         yield Case(
             f"{name} backward, {self.label}",
-            backward_of(call, inputs, to_paddle(self.dy, sum_grad)[: 1 + adds]),
+            backward_of(call, inputs, *to_paddle(self.dy, sum_grad)[: 1 + adds]),
             exact_grads,
             kernel_for("layer_norm_grad", **self.specs, **saved),
             floor=lambda: flat[0] + flat[1],

@@ -1,0 +1,67 @@
+// Thin names for the warp-wide matrix instructions of sm_80 and up, and for packed 16-bit maths.
+// Fragments are laid out as the PTX manual draws them for mma.m16n8k16.
+#pragma once
+
+#include "common/ptx.cuh"
+#include "common/vector.cuh"
+
+namespace paddle_ext {
+
+// The offset of a 16-byte chunk in rows of 128 bytes, permuted as TMA's 128-byte swizzle does it, so
+// that the same chunk of eight rows covers every bank.
+DEVICE uint32_t Swizzled(uint32_t row, uint32_t chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+
+// Four 8 x 8 matrices of 16-bit units. Lane l gives the address of row l % 8 of matrix l / 8.
+template <bool kTransposed = false>
+DEVICE void LoadMatrices(uint32_t* to, uint32_t address) {
+  if constexpr (kTransposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+  }
+}
+
+DEVICE uint32_t TransposeMatrix(uint32_t matrix) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
+  return matrix;
+}
+
+// c[16, 8] += a[16, 16] @ b[16, 8]
+template <typename T>
+DEVICE void Mma(float* c, const uint32_t* a, const uint32_t* b) {
+#define MMA(type)                                                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if constexpr (std::is_same_v<T, Half>) {
+    MMA("f16");
+  } else {
+    MMA("bf16");
+  }
+#undef MMA
+}
+
+// a * b + c on each half, rounded once.
+template <typename T>
+DEVICE uint32_t FmaPairs(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (std::is_same_v<T, Half>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+// (bits & mask) ^ flip in one instruction, which the compiler does not find for two constants.
+DEVICE uint32_t MaskAndFlip(uint32_t bits, uint32_t mask, uint32_t flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
+  return bits;
+}
+
+HOST_DEVICE constexpr uint32_t BothHalves(uint32_t half) { return half * 0x10001u; }
+
+}  // namespace paddle_ext
