@@ -9,13 +9,22 @@ from paddle_ext.errors import SetupError, require_paddle
 
 if TYPE_CHECKING:
     from paddle_ext import functional, ops, quant
-    from paddle_ext.report import build_info, kernel_for, library_path
+    from paddle_ext.report import build_info, kernel_for, library_path, load
 
 __version__ = "0.1.0"
-__all__ = ["SetupError", "build_info", "functional", "kernel_for", "library_path", "ops", "quant"]
+__all__ = [
+    "SetupError",
+    "build_info",
+    "functional",
+    "kernel_for",
+    "library_path",
+    "load",
+    "ops",
+    "quant",
+]
 
 _MODULES = {"functional", "ops", "quant"}
-_FUNCTIONS = {"build_info": "report", "kernel_for": "report", "library_path": "report"}
+_FUNCTIONS = dict.fromkeys(["build_info", "kernel_for", "library_path", "load"], "report")
 
 
 def __getattr__(name: str) -> Any:

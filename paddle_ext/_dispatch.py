@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -60,7 +61,10 @@ def _through_paddle(form: str, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...
     if _in_dynamic_mode():
         return list(paddle.base.core.eager._run_custom_op(name, *inputs, *values))
     helper = LayerHelper(name)
-    outputs = {key: helper.create_variable_for_type_inference("float32") for key in op.outputs}
+    outputs = {
+        key: helper.create_variable_for_type_inference("float32") if i < 0 else inputs[i]
+        for key, i in zip(op.outputs, map(op.in_place_of, range(len(op.outputs))), strict=True)
+    }
     helper.append_op(
         type=name,
         inputs={k: v for k, v in zip(op.inputs, inputs, strict=True) if v is not None},
@@ -93,15 +97,18 @@ class Op:
         self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...], frozen: Sequence[str] = ()
     ) -> list[Tensor]:
         op = _find(self.name)
-        if _in_dynamic_mode() and (outputs := op.run_eagerly(inputs, attrs, _is_grad_enabled())):
-            return outputs
+        if _in_dynamic_mode():
+            records = _is_grad_enabled() and bool(self.gradients)
+            if outputs := op.run_eagerly(inputs, attrs, records):
+                return outputs
         present = _by_name(op, inputs)
         wanted = [
             name
             for name in self.gradients
             if name in present and name not in frozen and not present[name].stop_gradient
         ]
-        outputs = _through_paddle(_form(self.name, wanted, self.gradients), inputs, attrs)
+        with paddle.no_grad() if _in_dynamic_mode() and not wanted else contextlib.nullcontext():
+            outputs = _through_paddle(_form(self.name, wanted, self.gradients), inputs, attrs)
         for name, output in zip(op.outputs, outputs, strict=True):
             if not wanted or name not in self.differentiable:
                 output.stop_gradient = True

@@ -46,8 +46,8 @@ def _load() -> Any:
     spec.loader.exec_module(module)
     if build.cuda_major and paddle.device.cuda.device_count() and not builtins_work_on_gpu():
         warnings.warn(
-            f"Paddle {paddle.__version__} has no code for this GPU, and its built-in ops fail there "
-            "without an error. paddle_ext's ops work. Get Paddle 3 from Paddle's own index: "
+            f"Paddle {paddle.__version__} has no code for this GPU, and its built-in ops fail "
+            "there without an error. paddle_ext's ops work. Get Paddle 3 from Paddle's own index: "
             "https://www.paddlepaddle.org.cn/en/install/quick",
             stacklevel=2,
         )

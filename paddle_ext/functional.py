@@ -1,4 +1,4 @@
-"""The ops with the signatures of `paddle.nn.functional`. Under AMP they cast as the built-ins do."""
+"""The ops with the signatures of `paddle.nn.functional`. Under AMP they cast as those do."""
 
 from __future__ import annotations
 
@@ -22,7 +22,8 @@ def _begin_norm_axis(op: str, x: Tensor, normalized_shape: int | Sequence[int]) 
     fits = axis >= 0 and all(a in (b, -1) for a, b in zip(shape[axis:], last, strict=True))
     if not last or not fits:
         raise ValueError(
-            f"{op}: normalized_shape is {last}; it must be the last sizes of x, which has shape {shape}"
+            f"{op}: normalized_shape is {last}; it must be the last sizes of x, "
+            f"which has shape {shape}"
         )
     return axis
 
@@ -67,7 +68,10 @@ def rms_norm(
     residual: Tensor | None = None,
     variant: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """x / sqrt(mean(x^2) + epsilon) * weight, over the last axes. `residual` is as in layer_norm."""
+    """x / sqrt(mean(x^2) + epsilon) * weight, over the last axes.
+
+    With `residual`, normalizes x + residual and returns (out, x + residual).
+    """
     axis = _begin_norm_axis("rms_norm", x, normalized_shape)
     attrs = (epsilon, axis, norm.resolve_variant(variant))
     x, residual, weight = _amp.cast_for_norm(x, residual, _flat(weight))

@@ -40,6 +40,11 @@ _DEFAULTS = {
 }
 
 
+def load() -> None:
+    """Register the ops with Paddle, as their first call would. A saved model needs this first."""
+    native()
+
+
 def library_path() -> str:
     """The library that holds the ops, built if need be. It needs no Python to load."""
     return str(ensure_built().ops_library)

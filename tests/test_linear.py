@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import paddle
-from support import FLOATS, PADDLE_3, OpTest, also_as_sm80, also_on_gpu
+from support import FLOATS, HALVES, PADDLE_3, OpTest, also_as_sm80, also_on_gpu
 
 from paddle_ext import functional, ops
 from paddle_ext.check import reference
@@ -42,6 +42,27 @@ class TestLinear(OpTest):
         for m, n in [(1, 8), (63, 24), (65, 256), (1000, 264), (20001, 8), (3000, 33), (600, 1032)]:
             for dtype in FLOATS[1:]:
                 self.compare(*self.sample((m, 16), n, dtype))
+
+    def test_narrow_layers_around_their_tiles(self):
+        sizes = [
+            (8, 8),
+            (64, 64),
+            (72, 56),
+            (128, 128),
+            (136, 72),
+            (40, 136),
+            (256, 256),
+            (248, 200),
+        ]
+        for (k, n), m, dtype in itertools.product(sizes, [1, 64, 129, 1000], HALVES):
+            self.compare(*self.sample((m, k), n, dtype))
+        for k, n in [(64, 64), (24, 128), (256, 256)]:
+            self.compare(*self.sample((50001, k), n, "bfloat16"))
+
+    def test_wide_layers(self):
+        for m, k, n in [(4096, 768, 768), (2050, 776, 1032), (512, 1024, 1024), (4097, 264, 40)]:
+            for dtype in HALVES:
+                self.compare(*self.sample((m, k), n, dtype))
 
     def test_a_bias_of_one_value_or_none(self):
         for dtype in FLOATS:

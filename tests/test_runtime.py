@@ -20,6 +20,10 @@ def linear(x, weight, bias, dy):
     return [ops.linear_v2(x, weight, bias), *ops.linear_v2_grad(x, weight, bias, dy)]
 
 
+def param_grad_add(x, dy):
+    return ops.linear_param_grad_add(x, dy, *ops.linear_param_grad_add(x, dy))
+
+
 def weight_only(x, weight, bias, dy):
     packed, scale = quant.weight_quantize(weight)
     inputs = (x, packed, bias, scale)
@@ -50,6 +54,7 @@ class EveryOp(OpTest):
             (layer_norm, halves((300, 128), 128, 128, (300, 128))),
             (layer_norm, halves((5, 20000), 20000, 20000, (5, 20000))),
             (linear, halves((300, 128), (128, 64), 64, (300, 64))),
+            (param_grad_add, halves((300, 128), (300, 64))),
             (linear, halves((40, 520), (520, 264), 264, (40, 264))),
             (weight_only, halves((9, 1024), (1024, 512), 512, (9, 512))),
             (weight_only, halves((130, 256), (256, 128), 128, (130, 128))),

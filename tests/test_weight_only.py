@@ -1,17 +1,16 @@
 import itertools
 
 import numpy as np
-from support import HALVES, OpTest, also_as_sm80, also_on_gpu
+from support import HALVES, OpTest, also_as_sm80, also_on_gpu, needs_gpu
 
-from paddle_ext import ops, quant
+from paddle_ext import kernel_for, ops, quant
 from paddle_ext.check import reference
+from paddle_ext.report import H100
 
 FORMATS = list(itertools.product(HALVES, (8, 4), (-1, 64, 128)))
 
 
-@also_on_gpu
-@also_as_sm80
-class TestWeightOnly(OpTest):
+class WeightOnlyTest(OpTest):
     def compare(self, rows, k, n, dtype, bits, group):
         """Any codes, and scales that differ widely from group to group."""
         packed = self.rng.integers(-128, 128, (n * bits // 8, k), "int8")
@@ -30,6 +29,41 @@ class TestWeightOnly(OpTest):
                 x_grad = ops.weight_only_linear_grad(*inputs, self.tensor(dy), *options)
                 self.assert_close(x_grad, reference.linear(dy, weight.T), dtype)
 
+
+def kernels(rows, k, n):
+    """The kernels of both directions on an H100."""
+    for m in rows:
+        tensors = {
+            "x": ([m, k], "float16"),
+            "weight": ([n, k], "int8"),
+            "weight_scale": ([n], "float16"),
+        }
+        yield "forward", kernel_for("weight_only_linear", gpu=H100, **tensors).name
+        tensors["out_grad"] = ([m, n], "float16")
+        yield "backward", kernel_for("weight_only_linear_grad", gpu=H100, **tensors).name
+
+
+class TestEveryTile(WeightOnlyTest):
+    ROWS = (16, 31, 50, 120, 170, 250)
+    SIZES = ((ROWS, 192, 16784), (ROWS, 16832, 144))
+
+    def test_the_sizes_reach_every_tile(self):
+        reached = {kernel for size in self.SIZES for kernel in kernels(*size)}
+        tiles = [f"fused, wgmma, {tokens} tokens" for tokens in (16, 32, 64, 128, 176, 256)]
+        self.assertEqual(reached, set(itertools.product(["forward", "backward"], tiles)))
+
+    @needs_gpu
+    def test_every_tile_in_every_format_on_gpu(self):
+        self.device = "gpu"
+        for size, layout in itertools.product(self.SIZES, FORMATS):
+            self.compare(*size, *layout)
+        self.compare([2040, 4100], 2112, 2192, "bfloat16", 4, 128)  # Several deep parts to a block.
+        self.compare([16385], 128, 80, "float16", 8, 64)  # Past the crossover.
+
+
+@also_on_gpu
+@also_as_sm80
+class TestWeightOnly(WeightOnlyTest):
     def test_shapes_of_upstreams_tests(self):
         for (k, n), layout in itertools.product([(64, 256), (128, 288)], FORMATS):
             self.compare([1, 2, 32, 300, (), (2, 3)], k, n, *layout)

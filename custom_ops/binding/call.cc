@@ -44,4 +44,11 @@ void Call::ZeroOutputs() const {
   for (const Arg& arg : outputs) device->Zero(arg.data, arg.bytes());
 }
 
+int Op::InPlaceOf(size_t output) const {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i].becomes == outputs[output]) return i;
+  }
+  return -1;
+}
+
 }  // namespace paddle_ext

@@ -50,7 +50,7 @@ Op WithPaddleNames(Op op, const Op& forward) {
 Op Refusal(const Op& op) {
   Op refusal{op.name};
   for (const Input& input : op.inputs) {
-    if (input.optional) continue;
+    if (input.optional || !input.becomes.empty()) continue;
     refusal.inputs.push_back(input);
     const std::string gradient = input.name + "@GRAD";
     refusal.outputs.push_back(Has(op.outputs, gradient) ? gradient + "@NEW" : gradient);
@@ -93,16 +93,14 @@ Op Requiring(Op op, const std::string& form, const Names& wanted) {
   return op;
 }
 
-void RegisterWithoutGradient(const std::string& name, const Op& op) {
-  const Op refusal = Refusal(op);
-  RegisterWithPaddle(name, 0, op, op);
-  RegisterWithPaddle(name, 1, refusal, refusal);
-}
-
 }  // namespace
 
-bool Register(const Op& op) {
-  RegisterWithoutGradient(op.name, op);
+bool Register(const Op& op) { return Register(op.name, op); }
+
+bool Register(const std::string& form, const Op& op) {
+  const Op refusal = Refusal(op);
+  RegisterWithPaddle(form, 0, op, op);
+  RegisterWithPaddle(form, 1, refusal, refusal);
   return true;
 }
 
@@ -129,7 +127,7 @@ bool RegisterCallableBackward(const Op& whole) {
     op.name = whole.name.substr(0, whole.name.rfind("_backward")) + "_grad";
     op.outputs.clear();
     for (const std::string& name : wanted) op.outputs.push_back(name + "_grad");
-    RegisterWithoutGradient(form, op);
+    Register(form, op);
   });
   return true;
 }

@@ -65,8 +65,13 @@ py::object RunEagerly(const Op& op, const py::tuple& inputs, const py::tuple& at
     return Run(op, tensors, call);
   });
   py::list results;
-  for (const paddle::Tensor& output : outputs) {
-    results.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(output)));
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (const int input = op.InPlaceOf(i); input >= 0) {
+      const_cast<paddle::Tensor*>(tensors[input])->bump_inplace_version();
+      results.append(inputs[input]);
+    } else {
+      results.append(py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(outputs[i])));
+    }
   }
   return std::move(results);
 }
@@ -123,6 +128,7 @@ PYBIND11_MODULE(paddle_ext_native, module) {
       .def_readonly("outputs", &Op::outputs)
       .def_property_readonly("inputs", PaddleInputNames)
       .def_property_readonly("attrs", PaddleAttrNames)
+      .def("in_place_of", &Op::InPlaceOf)
       .def("run_eagerly", RunEagerly)
       .def("paddle_attrs", PaddleAttrs)
       .def("check", CheckCall)

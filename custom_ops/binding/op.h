@@ -80,6 +80,7 @@ struct Call {
 struct Input {
   std::string name;
   bool optional = false;
+  std::string becomes;  // The output that is this input, changed in place; or empty.
 };
 
 inline Input Optional(std::string name) { return {std::move(name), true}; }
@@ -102,6 +103,9 @@ struct Op {
   std::vector<std::string> outputs;
   std::vector<Attr> attrs;
   Steps steps;
+
+  // The index of the input that an output is in place of, or -1.
+  int InPlaceOf(size_t output) const;
 };
 
 // A differentiable input, and the forward's inputs and outputs that its gradient reads.
@@ -119,6 +123,7 @@ struct Backward {
 
 // Each returns true, so that it can initialize a static.
 bool Register(const Op& op);
+bool Register(const std::string& form, const Op& op);
 bool Register(const Op& forward, const Backward& backward);
 // For an op whose outputs are all gradients, of which the caller may want any subset.
 bool RegisterCallableBackward(const Op& op);

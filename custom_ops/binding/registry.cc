@@ -71,7 +71,7 @@ void Kernel(const Op& op, paddle::CustomOpKernelContext* context) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     // Paddle makes no room for the gradient of an absent input.
     const auto [first, end] = context->OutputRangeAt(i);
-    if (first != end) paddle::AssignTensorImpl(outputs[i], context->MutableOutputAt(first));
+    if (first != end && op.InPlaceOf(i) < 0) paddle::AssignTensorImpl(outputs[i], context->MutableOutputAt(first));
   }
 }
 
@@ -92,7 +92,9 @@ Shapes InferShapes(const Op& op, const Shapes& shapes, const Anys& attrs) {
   }
   InferQuietly(op.steps.infer_shapes, call);
   Shapes inferred;
-  for (const Arg& output : call.outputs) inferred.push_back(output.shape);
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    if (op.InPlaceOf(i) < 0) inferred.push_back(call.outputs[i].shape);
+  }
   return inferred;
 }
 
@@ -104,7 +106,9 @@ Types InferDtypes(const Op& op, const Types& types, const Anys& attrs) {
   }
   InferQuietly(op.steps.infer_dtypes, call);
   Types inferred;
-  for (const Arg& output : call.outputs) inferred.push_back(ToPaddle(output.dtype));
+  for (size_t i = 0; i < op.outputs.size(); ++i) {
+    if (op.InPlaceOf(i) < 0) inferred.push_back(ToPaddle(call.outputs[i].dtype));
+  }
   return inferred;
 }
 
@@ -140,10 +144,15 @@ constexpr auto kCallbacks = MakeCallbacks(std::make_index_sequence<320>());
 void RegisterWithPaddle(const std::string& name, int order, const Op& op, const Op& declared) {
   const Callbacks& callbacks = kCallbacks.at(Entries().size());
   Entries().push_back({name, order, op});
+  std::unordered_map<std::string, std::string> in_place;
+  for (const Input& input : op.inputs) {
+    if (!input.becomes.empty()) in_place[input.name] = input.becomes;
+  }
   paddle::OpMetaInfoBuilder(std::string(kOpPrefix) + name, order)
       .Inputs(PaddleInputNames(declared))
       .Outputs(std::vector(declared.outputs))
       .Attrs(Declare(op.attrs))
+      .SetInplaceMap(std::move(in_place))
       .SetKernelFn(callbacks.kernel)
       .SetInferShapeFn(callbacks.infer_shapes)
       .SetInferDtypeFn(callbacks.infer_dtypes);

@@ -153,10 +153,18 @@ std::vector<paddle::Tensor> Run(const Op& op, const std::vector<const paddle::Te
 
   std::vector<paddle::Tensor> outputs;
   outputs.reserve(call.outputs.size());
-  for (Arg& arg : call.outputs) {
-    arg.data = outputs.emplace_back(Allocate(arg.shape, arg.dtype, place)).data();
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    Arg& arg = call.outputs[i];
+    const int input = op.InPlaceOf(i);
+    outputs.push_back(input < 0 ? Allocate(arg.shape, arg.dtype, place) : *inputs[input]);
+    arg.data = input < 0 ? outputs[i].data() : call.inputs[input].data;
   }
   op.steps.run(call);
+  for (size_t i = 0; i < outputs.size(); ++i) {  // An input may have been moved, to align it.
+    const Arg& arg = call.outputs[i];
+    if (op.InPlaceOf(i) < 0 || arg.numel() == 0 || arg.data == outputs[i].data()) continue;
+    call.device->Copy(outputs[i].data(), arg.data, arg.bytes());
+  }
   return outputs;
 }
 

@@ -58,8 +58,8 @@ __global__ void SumPartials(PartialSums sums) {
   constexpr int kInFlight = 9;  // With 16 warps, one round covers a row from each of 132 SMs.
   __shared__ A warp_totals[kColumnSumThreads / kWarp][kWarp];
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
-  const int64_t stride = sums.sets * sums.width, index = int64_t{blockIdx.x} * kWarp + lane;
-  const bool second = index >= sums.width;
+  const int64_t stride = sums.width[0] + sums.width[1], index = int64_t{blockIdx.x} * kWarp + lane;
+  const bool second = index >= sums.width[0];
   void* out = index >= stride ? nullptr : second ? sums.out[1] : sums.out[0];
   WaitForPreviousKernel();
 
@@ -78,14 +78,15 @@ __global__ void SumPartials(PartialSums sums) {
   __syncthreads();
   if (warp > 0 || !out) return;
   for (int other = 1; other < warps; ++other) total += warp_totals[other][lane];
-  StoreAs(sums.dtype, out, second ? index - sums.width : index, total);
+  const int64_t column = second ? index - sums.width[0] : index;
+  StoreAs(sums.dtype, out, column, sums.accumulate ? total + LoadAs<A>(sums.dtype, out, column) : total);
 }
 
 }  // namespace
 
 Status Launch(const PartialSums& sums, const Queue& queue) {
   const int warps = Clamp(CeilDiv(sums.count, 9), 1, kColumnSumThreads / kWarp);
-  const Grid grid{CeilDiv(sums.sets * sums.width, kWarp), warps * kWarp, 0, 1, Start::kEarly};
+  const Grid grid{CeilDiv(sums.width[0] + sums.width[1], kWarp), warps * kWarp, 0, 1, Start::kEarly};
   return DispatchWide(AccumulatorOf(sums.dtype), [&](auto type) {
     return LaunchKernel(SumPartials<decltype(type)>, grid, queue, sums);
   });
@@ -100,7 +101,7 @@ Status Launch(const ColumnSum& sum, const Queue& queue) {
                           sum, plan, static_cast<Acc<T>*>(queue.workspace));
     });
   }));
-  return Launch(PartialSums{sum.dtype, plan.slabs, sum.width, 1, queue.workspace, {sum.out}},
+  return Launch(PartialSums{sum.out_dtype, plan.slabs, queue.workspace, {sum.width}, {sum.out}, sum.accumulate},
                 queue);
 }
 

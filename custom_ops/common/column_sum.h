@@ -11,6 +11,8 @@ struct ColumnSum {
   int64_t rows, width;
   const void* matrix;
   void* out;
+  Dtype out_dtype = dtype;
+  bool accumulate = false;  // Adds to what out holds.
 };
 
 // A block sums one slab of rows over `lanes` accesses of columns, and writes a row of partials.
@@ -38,14 +40,15 @@ inline Choice Choose(const ColumnSum& sum, const Gpu& gpu) {
 void RunOnCpu(const ColumnSum& sum);
 Status Launch(const ColumnSum& sum, const Queue& queue);
 
-// The last step of a split sum: out[i][width] = the sum over p of partials[p][i][width], for each
-// i < sets whose `out` is not null. Partials have the accumulator type of `dtype`.
+// The last step of a split sum. Each of the `count` rows of `partials` is two runs side by side, in
+// the accumulator type of `dtype`. Each run's total goes to its `out`, unless that is null.
 struct PartialSums {
   Dtype dtype;
-  int64_t count, width;
-  int sets;
+  int64_t count;
   const void* partials;
+  int64_t width[2];
   void* out[2];
+  bool accumulate = false;
 };
 
 Status Launch(const PartialSums& sums, const Queue& queue);

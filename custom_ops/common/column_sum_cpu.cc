@@ -16,7 +16,8 @@ void RunOnCpu(const ColumnSum& sum) {
         for (int64_t i = 0; i < columns; ++i) totals[i] += Widen(values[i]);
       }
       for (int64_t i = 0; i < columns; ++i) {
-        static_cast<T*>(sum.out)[first + i] = Narrow<T>(totals[i]);
+        if (sum.accumulate) totals[i] += LoadAs<Acc<T>>(sum.out_dtype, sum.out, first + i);
+        StoreAs<Acc<T>>(sum.out_dtype, sum.out, first + i, totals[i]);
       }
     });
   });

@@ -30,7 +30,7 @@ Gemm Block(Gemm gemm, int64_t row, int64_t rows, int64_t column, int64_t columns
   gemm.n = Min(columns, gemm.n - column);
   gemm.a = From(gemm.a, gemm.dtype, row, 0);
   gemm.b = From(gemm.b, gemm.dtype, 0, column);
-  gemm.out = Advance(gemm.out, row * gemm.out_stride + column, gemm.dtype);
+  gemm.out = Advance(gemm.out, row * gemm.out_stride + column, gemm.out_dtype);
   if (gemm.bias && !gemm.scalar_bias) gemm.bias = Advance(gemm.bias, column, gemm.dtype);
   return gemm;
 }
@@ -73,7 +73,7 @@ Operand Widened(const Operand& matrix, int64_t rows, int64_t columns, std::vecto
   return {buffer.data(), columns, matrix.transposed};
 }
 
-template <typename T>
+template <typename T, typename Out>
 void MultiplyNarrow(const Gemm& whole) {
   constexpr int64_t kSide = 512, kDepth = 256;
   std::vector<float> a, b, sums;
@@ -89,8 +89,10 @@ void MultiplyNarrow(const Gemm& whole) {
              gemm.n);
       }
       for (int64_t i = 0; i < gemm.m; ++i) {
-        std::transform(sums.data() + i * gemm.n, sums.data() + (i + 1) * gemm.n,
-                       static_cast<T*>(gemm.out) + i * gemm.out_stride, Narrow<T>);
+        Out* out = static_cast<Out*>(gemm.out) + i * gemm.out_stride;
+        for (int64_t j = 0; j < gemm.n; ++j) {
+          out[j] = Narrow<Out>(sums[i * gemm.n + j] + (gemm.accumulate ? Widen(out[j]) : 0));
+        }
       }
     }
   }
@@ -99,12 +101,12 @@ void MultiplyNarrow(const Gemm& whole) {
 template <typename T>
 void Multiply(const Gemm& gemm) {
   if constexpr (sizeof(T) == 2) {
-    MultiplyNarrow<T>(gemm);
+    gemm.out_dtype == gemm.dtype ? MultiplyNarrow<T, T>(gemm) : MultiplyNarrow<T, float>(gemm);
   } else {
     T* out = static_cast<T*>(gemm.out);
-    if (gemm.bias || gemm.k == 0) FillWithBias<T>(gemm, out, gemm.out_stride);
+    if (gemm.bias || (gemm.k == 0 && !gemm.accumulate)) FillWithBias<T>(gemm, out, gemm.out_stride);
     if (gemm.k == 0) return;
-    Blas<T>(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.bias ? 1 : 0, out, gemm.out_stride);
+    Blas<T>(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.bias || gemm.accumulate, out, gemm.out_stride);
   }
 }
 

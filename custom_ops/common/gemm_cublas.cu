@@ -88,10 +88,15 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue) {
     RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias));
   }
 
+  if (gemm.bgrad) {
+    RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_EPILOGUE,
+                        gemm.bside ? CUBLASLT_EPILOGUE_BGRADB : CUBLASLT_EPILOGUE_BGRADA));
+    RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bgrad));
+  }
   cublasLtMatrixLayoutOpaque_t a, b, out;
   RETURN_IF_ERROR(Describe(&a, gemm.dtype, gemm.a, gemm.m, gemm.k));
   RETURN_IF_ERROR(Describe(&b, gemm.dtype, gemm.b, gemm.k, gemm.n));
-  RETURN_IF_ERROR(Describe(&out, gemm.dtype, {gemm.out, gemm.out_stride}, gemm.m, gemm.n));
+  RETURN_IF_ERROR(Describe(&out, gemm.out_dtype, {gemm.out, gemm.out_stride}, gemm.m, gemm.n));
 
   cublasLtMatmulPreferenceOpaque_t limits;
   RETURN_IF_ERROR(DescribeLimits(&limits, gemm));
@@ -126,12 +131,12 @@ struct FillWithBias {
 Status Launch(const Gemm& given, const Queue& queue) {
   if (given.m == 0 || given.n == 0) return {};
   const auto fill = [&](const Gemm& gemm) {
-    return DispatchFloat(gemm.dtype, [&](auto type) {
+    return DispatchFloat(gemm.out_dtype, [&](auto type) {
       return LaunchForEach(gemm.m * gemm.n, queue, FillWithBias<decltype(type)>{gemm});
     });
   };
-  if (given.k == 0) return fill(given);
-  if (!given.bias) return Multiply(given, false, queue);
+  if (given.k == 0) return given.accumulate ? Status{} : fill(given);
+  if (!given.bias) return Multiply(given, given.accumulate, queue);
   if (given.dtype == Dtype::kFloat64) {  // It has no bias epilogue.
     RETURN_IF_ERROR(fill(given));
     return Multiply(given, true, queue);

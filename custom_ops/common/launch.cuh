@@ -18,7 +18,7 @@ inline Status ToStatus(cudaError_t error) {
 
 enum class Start {
   kInOrder,
-  kEarly,     // May overlap the kernel before it, and so must call WaitForPreviousKernel().
+  kEarly,  // May overlap the kernel before it, and so must call WaitForPreviousKernel().
   // Its blocks crowd onto the SMs that free up first, so it suits only short kernels.
   kTogether,  // All blocks are resident at once, and may synchronize as a grid.
 };

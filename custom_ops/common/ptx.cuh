@@ -95,11 +95,13 @@ template <typename A>
 DEVICE void SendToBlock(int rank, A* slot, A value, Mbarrier* barrier) {
   const uint32_t to = AddressInBlock(rank, slot), counter = AddressInBlock(rank, barrier);
   if constexpr (sizeof(A) == 4) {
-    HOPPER_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
-               "f"(value), "r"(counter) : "memory");
+    HOPPER_ASM(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];" ::"r"(to),
+        "f"(value), "r"(counter) : "memory");
   } else {
-    HOPPER_ASM("st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(to),
-               "d"(value), "r"(counter) : "memory");
+    HOPPER_ASM(
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.f64 [%0], %1, [%2];" ::"r"(to),
+        "d"(value), "r"(counter) : "memory");
   }
 }
 

@@ -7,19 +7,25 @@
 
 namespace paddle_ext {
 
-// The offset of a 16-byte chunk in rows of 128 bytes, permuted as TMA's 128-byte swizzle does it, so
-// that the same chunk of eight rows covers every bank.
-DEVICE uint32_t Swizzled(uint32_t row, uint32_t chunk) { return row * 128 + (chunk ^ row % 8) * 16; }
+// The offset of a 16-byte chunk in rows of 128 bytes, permuted as TMA's 128-byte swizzle does it,
+// so that the same chunk of eight rows covers every bank.
+DEVICE uint32_t Swizzled(uint32_t row, uint32_t chunk) {
+  return row * 128 + (chunk ^ row % 8) * 16;
+}
 
 // Four 8 x 8 matrices of 16-bit units. Lane l gives the address of row l % 8 of matrix l / 8.
 template <bool kTransposed = false>
 DEVICE void LoadMatrices(uint32_t* to, uint32_t address) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
   }
 }
 
@@ -31,10 +37,10 @@ DEVICE uint32_t TransposeMatrix(uint32_t matrix) {
 // c[16, 8] += a[16, 16] @ b[16, 8]
 template <typename T>
 DEVICE void Mma(float* c, const uint32_t* a, const uint32_t* b) {
-#define MMA(type)                                                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                               \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"               \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                     \
+#define MMA(type)                                                            \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (std::is_same_v<T, Half>) {
     MMA("f16");

@@ -27,8 +27,8 @@ Status MakeTensorMap(CUtensorMap* map, const void* data, const Axis (&axes)[kRan
     sizes[i] = axes[i].size, strides[i] = axes[i].stride_bytes, box[i] = axes[i].box, steps[i] = 1;
   }
   const CUresult result =
-      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes, strides + 1,
-             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      encode(map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), sizes,
+             strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
              swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
              CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return {result == CUDA_SUCCESS ? nullptr : "the driver refused to describe a tensor for TMA"};
@@ -43,15 +43,14 @@ DEVICE uint64_t CachePolicy(bool read_once) {
 }
 
 // Makes freshly initialized Mbarriers visible to TMA. A __syncthreads() must follow.
-DEVICE void PublishBarriers() { HOPPER_ASM("fence.proxy.async.shared::cta;" ::: "memory"); }
+DEVICE void PublishBarriers() { HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
 
 // Each starts the copy of the box at these coordinates, and counts its bytes on `barrier`.
 DEVICE void CopyBox(void* to, const CUtensorMap& map, int x, int y, Mbarrier* barrier) {
   HOPPER_ASM(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3}], [%4];" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(SharedAddress(barrier))
-      : "memory");
+      "l"(&map), "r"(x), "r"(y), "r"(SharedAddress(barrier)) : "memory");
 }
 
 DEVICE void CopyBox(void* to, const CUtensorMap& map, int x, int y, int z, Mbarrier* barrier,
@@ -59,8 +58,7 @@ DEVICE void CopyBox(void* to, const CUtensorMap& map, int x, int y, int z, Mbarr
   HOPPER_ASM(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(SharedAddress(to)),
-      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(SharedAddress(barrier)), "l"(policy)
-      : "memory");
+      "l"(&map), "r"(x), "r"(y), "r"(z), "r"(SharedAddress(barrier)), "l"(policy) : "memory");
 }
 
 // A place in a ring of kStages stages, and the parity of the lap.

@@ -46,7 +46,7 @@ struct alignas(Min(sizeof(T) * N, kVectorBytes)) Vector {
         memcpy(&bits, reinterpret_cast<const char*>(words) + i * kVectorBytes, kVectorBytes);
         asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(static_cast<uint4*>(to) + i),
                      "r"(bits.x), "r"(bits.y), "r"(bits.z), "r"(bits.w)
- : "memory");
+                     : "memory");
       }
     } else {
       *static_cast<Vector*>(to) = *this;

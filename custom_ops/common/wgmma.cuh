@@ -13,14 +13,19 @@ namespace paddle_ext {
 
 inline constexpr int kWarpgroup = 128;
 
-// Names an operand in shared memory: swizzled rows of 128 bytes, in groups of eight.
-DEVICE uint64_t SwizzledDescriptor(uint32_t address) {
-  return (address & 0x3ffff) >> 4 | uint64_t{1} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+// Tells the compiler that a warp agrees on `value`, so that descriptors stay in uniform registers.
+DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
+// Names an operand in shared memory: swizzled rows of 128 bytes, in groups of eight. An operand
+// whose depth runs down the rows continues sideways in boxes that are `box_bytes` apart.
+DEVICE uint64_t SwizzledDescriptor(uint32_t address, uint32_t box_bytes = 16) {
+  constexpr uint32_t kGroupBytes = 1024, kSwizzle128 = 1u << 30;
+  return BitCast<uint64_t>(uint2{(address & 0x3ffff) >> 4 | box_bytes << 12, kGroupBytes >> 4 | kSwizzle128});
 }
 
 // After writing registers that a Wgmma will read.
-DEVICE void WgmmaFence() { SM90A_ASM("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void WgmmaCommit() { SM90A_ASM("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void WgmmaFence() { SM90A_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
+DEVICE void WgmmaCommit() { SM90A_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
 template <int kPending>
 DEVICE void WgmmaWait() {
@@ -31,7 +36,7 @@ DEVICE void WgmmaWait() {
 template <int kCount>
 DEVICE void Pin(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 // Moves registers between the warpgroups of a block.
@@ -53,35 +58,52 @@ DEVICE void GiveUpRegisters() {
 #define REGISTERS_64 REGISTERS_32 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define REGISTERS_128 REGISTERS_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95" \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
+#define REGISTERS_88 REGISTERS_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75" \
+  ", %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
+#define REGISTERS_128 REGISTERS_88 \
+  ", %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99" \
+  ", %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123" \
+  ", %124, %125, %126, %127"
 #define OPERANDS_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define OPERANDS_8(i) OPERANDS_4(i), OPERANDS_4(i + 4)
 #define OPERANDS_16(i) OPERANDS_8(i), OPERANDS_8(i + 8)
 #define OPERANDS_32(i) OPERANDS_16(i), OPERANDS_16(i + 16)
 #define OPERANDS_64(i) OPERANDS_32(i), OPERANDS_32(i + 32)
+#define OPERANDS_88(i) OPERANDS_64(i), OPERANDS_16(i + 64), OPERANDS_8(i + 80)
 #define OPERANDS_128(i) OPERANDS_64(i), OPERANDS_64(i + 64)
-#define WGMMA_AS(type, n, count, inputs)                                                         \
+#define WGMMA_AS(type, n, count, rest, ...)                                                      \
   SM90A_ASM("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                      \
-            " {" REGISTERS_##count "}, " inputs ", 1, 1, 1, 0;"                                  \
-            : OPERANDS_##count(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
-#define WGMMA(n, count, inputs)                                                                  \
-  if constexpr (kCount == count && kHalf) { WGMMA_AS("f16", n, count, inputs); }                 \
-  if constexpr (kCount == count && !kHalf) { WGMMA_AS("bf16", n, count, inputs); }
+            " {" REGISTERS_##count "}, " rest ";" : OPERANDS_##count(0) : __VA_ARGS__)
+#define WGMMA(n, count, ...)                                                                     \
+  if constexpr (kCount == count && kHalf) { WGMMA_AS("f16", n, count, __VA_ARGS__); }            \
+  if constexpr (kCount == count && !kHalf) { WGMMA_AS("bf16", n, count, __VA_ARGS__); }
 
 // Starts c[64, 2 * kCount] += a[64, 16] @ b. Each warp has 16 rows of a and c, laid out as for Mma.
-// b is in shared memory with its depth last.
+// b is in shared memory with its depth along the rows.
 template <typename T, int kCount>
 DEVICE void Wgmma(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b) {
   constexpr bool kHalf = std::is_same_v<T, Half>;
-  WGMMA(16, 8, "{%8, %9, %10, %11}, %12")
-  WGMMA(32, 16, "{%16, %17, %18, %19}, %20")
-  WGMMA(64, 32, "{%32, %33, %34, %35}, %36")
-  WGMMA(128, 64, "{%64, %65, %66, %67}, %68")
-  WGMMA(256, 128, "{%128, %129, %130, %131}, %132")
+#define INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+  WGMMA(16, 8, "{%8, %9, %10, %11}, %12, 1, 1, 1, 0", INPUTS)
+  WGMMA(32, 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0", INPUTS)
+  WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", INPUTS)
+  WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", INPUTS)
+  WGMMA(176, 88, "{%88, %89, %90, %91}, %92, 1, 1, 1, 0", INPUTS)
+  WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, 0", INPUTS)
+#undef INPUTS
+}
+
+// The same with a in shared memory too. The flags say whose depth runs down the rows.
+template <typename T, bool kDownA, bool kDownB, int kCount>
+DEVICE void WgmmaShared(float (&c)[kCount], uint64_t a, uint64_t b) {
+  constexpr bool kHalf = std::is_same_v<T, Half>;
+#define INPUTS "l"(a), "l"(b), "n"(int{kDownA}), "n"(int{kDownB})
+  WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35", INPUTS)
+  WGMMA(128, 64, "%64, %65, 1, 1, 1, %66, %67", INPUTS)
+  WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131", INPUTS)
+#undef INPUTS
 }
 // clang-format on
 

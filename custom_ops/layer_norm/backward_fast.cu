@@ -18,7 +18,8 @@ namespace {
 
 template <typename T, bool kRagged, int N = kVectorSize<T>>
 DEVICE Vector<Acc<T>, N> LoadScale(const LayerNormGrad& norm, const Window<T, kRagged>& window) {
-  if (!kRagged || !norm.scale) return LoadScaleVector<T, N>(norm, window.empty() ? 0 : window.column);
+  if (!kRagged || !norm.scale)
+    return LoadScaleVector<T, N>(norm, window.empty() ? 0 : window.column);
   return Vector<Acc<T>, N>::From([&](int i) {
     return window.holds(i) ? LoadAs<Acc<T>>(norm.param_dtype, norm.scale, window.column + i) : 0;
   });
@@ -110,7 +111,8 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
 
   // The whole block makes the same number of trips. Rows past the end arrive as zeros.
   int stage = 0;
-  for (int64_t left = norm.rows - (row - team.in_block()); left > 0; left -= stride, start += step) {
+  for (int64_t left = norm.rows - (row - team.in_block()); left > 0;
+       left -= stride, start += step) {
     const A rstd = RstdOf(norm, statistics.second), shift = -statistics.first * rstd;
     if (mode && team.lane() == 0 && start + kBackwardStages * step < end) {
       PrefetchStatistics<A>(norm, row + kBackwardStages * stride);
@@ -154,7 +156,8 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
         return kAdds ? own + sum_grad[v][i] : own;
       });
       if (!kAdds || norm.x_grad) windows[v].Store(x_grad, static_cast<T*>(norm.x_grad) + start);
-      if (kAdds && norm.residual_grad) windows[v].Store(x_grad, static_cast<T*>(norm.residual_grad) + start);
+      if (kAdds && norm.residual_grad)
+        windows[v].Store(x_grad, static_cast<T*>(norm.residual_grad) + start);
     }
   }
 
@@ -162,7 +165,8 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
   WaitForCopies<0>();
   if (!norm.wants_params()) return;
   __syncthreads();
-  WritePartials<T, kRagged>(column_sums, width, teams, team, reinterpret_cast<A*>(shared), partials);
+  WritePartials<T, kRagged>(column_sums, width, teams, team, reinterpret_cast<A*>(shared),
+                            partials);
 }
 
 // Clusters cannot straddle the GPU's groups of SMs, so fewer may be resident than SMs suggest.
@@ -186,8 +190,10 @@ Status LaunchFast(const LayerNormGrad& norm, const Queue& queue) {
     using T = decltype(type);
     constexpr int N = kVectorSize<T>;
     const bool ragged = norm.width % N != 0;
-    const auto kernel = norm.adds() ? ragged ? FastBackward<T, true, true> : FastBackward<T, false, true>
-                        : ragged ? FastBackward<T, true, false> : FastBackward<T, false, false>;
+    const auto kernel = norm.adds()
+                            ? ragged ? FastBackward<T, true, true> : FastBackward<T, false, true>
+                        : ragged ? FastBackward<T, true, false>
+                                 : FastBackward<T, false, false>;
     RETURN_IF_ERROR(LimitToResident(kernel, queue, N, plan));
     int stride = plan.clusters * plan.teams;
     if (ragged && stride < norm.rows) stride -= stride % N;
@@ -197,9 +203,7 @@ Status LaunchFast(const LayerNormGrad& norm, const Queue& queue) {
   if (!norm.wants_params()) return {};
   return Launch(PartialSums{norm.param_dtype,
                             plan.clusters,
-                            norm.width,
-                            2,
-                            queue.workspace,
+                            queue.workspace, {norm.width, norm.width},
                             {norm.scale_grad, norm.bias_grad}},
                 queue);
 }

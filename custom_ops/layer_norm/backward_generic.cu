@@ -110,9 +110,7 @@ Status LaunchGeneric(const LayerNormGrad& norm, const Queue& queue) {
   if (!norm.wants_params()) return {};
   return Launch(PartialSums{norm.param_dtype,
                             plan.slabs,
-                            norm.width,
-                            2,
-                            plan.partials,
+                            plan.partials, {norm.width, norm.width},
                             {norm.scale_grad, norm.bias_grad}},
                 queue);
 }

@@ -20,10 +20,15 @@ class Row {
   using View = Window<T, kRagged, Index>;
 
   DEVICE Row(const LayerNorm& norm, const Teams& teams)
-      : norm_(norm), team_(teams), width_(team_.id() < norm.rows ? norm.width : 0),
-        start_(team_.id() * width_), first_(team_.lane() * N - ShiftOfRow<T, kRagged>(team_.id(), width_)) {}
+      : norm_(norm),
+        team_(teams),
+        width_(team_.id() < norm.rows ? norm.width : 0),
+        start_(team_.id() * width_),
+        first_(team_.lane() * N - ShiftOfRow<T, kRagged>(team_.id(), width_)) {}
 
-  DEVICE View window(Index vector) const { return View::At(first_ + vector * team_.size() * N, width_); }
+  DEVICE View window(Index vector) const {
+    return View::At(first_ + vector * team_.size() * N, width_);
+  }
 
   DEVICE Values Load(const void* tensor, const View& view) const {
     return view.empty() ? Values{} : view.Load(static_cast<const T*>(tensor) + start_);
@@ -35,7 +40,8 @@ class Row {
     return sum;
   }
 
-  // `for_each(body)` calls body(values, window) for each of this thread's windows that is not empty.
+  // `for_each(body)` calls body(values, window) for each of this thread's windows that is not
+  // empty.
   template <typename ForEach>
   DEVICE void Normalize(ForEach for_each) {
     team_.Connect();
@@ -71,7 +77,8 @@ class Row {
 
     for_each([&](const Values& x, const View& view) {
       const auto scale = Parameter(norm_.scale, view, 1), bias = Parameter(norm_.bias, view, 0);
-      const Values out = Values::From([&](int i) { return ((x[i] - estimate) * rstd + shift) * scale[i] + bias[i]; });
+      const Values out = Values::From(
+          [&](int i) { return ((x[i] - estimate) * rstd + shift) * scale[i] + bias[i]; });
       view.Store(out, static_cast<T*>(norm_.out) + start_);
     });
   }
@@ -124,7 +131,8 @@ __global__ void __launch_bounds__(kMaxTeamLanes)
     for (int64_t first = 0; !row.window(first).empty(); first += V) {
       Vector<T, kVectorSize<T>> x[V];
 #pragma unroll
-      for (int v = 0; v < V; ++v) x[v] = row.Load(norm.residual ? norm.sum : norm.x, row.window(first + v));
+      for (int v = 0; v < V; ++v)
+        x[v] = row.Load(norm.residual ? norm.sum : norm.x, row.window(first + v));
 #pragma unroll
       for (int v = 0; v < V; ++v) {
         if (!row.window(first + v).empty()) body(x[v], row.window(first + v));
@@ -143,7 +151,8 @@ Status LaunchForward(const LayerNorm& norm, const Teams& teams, bool fast, const
     });
   };
   return DispatchFloat(norm.dtype, [&](auto type) {
-    return norm.param_dtype == norm.dtype ? launch(type, type) : launch(type, Acc<decltype(type)>{});
+    return norm.param_dtype == norm.dtype ? launch(type, type)
+                                          : launch(type, Acc<decltype(type)>{});
   });
 }
 

@@ -58,7 +58,7 @@ inline constexpr int kMaxTeamLanes = 512;
 
 inline constexpr int kForwardVectors = 4;  // A thread's share of a row, in 16-byte vectors.
 inline constexpr int kBackwardVectors = 2;
-inline constexpr int kBackwardStages = 3;   // Rows in flight for each team.
+inline constexpr int kBackwardStages = 3;  // Rows in flight for each team.
 
 struct FastBackwardPlan : Teams {
   int clusters;  // The most that are launched; each writes one row of partial sums.

@@ -38,11 +38,10 @@ Teams PlanFast(const LayerNorm& norm, const Gpu& gpu) {
 
 FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
   // Each tensor that is read has its ring. The sums of a block's teams later reuse the space.
-  const int ring_bytes =
-      (norm.adds() ? 3 : 2) * kBackwardStages * kBackwardVectors * kVectorBytes;
+  const int ring_bytes = (norm.adds() ? 3 : 2) * kBackwardStages * kBackwardVectors * kVectorBytes;
   const int block_threads = Min(Tune("BB", kMaxTeamLanes), gpu.dynamic_shared_bytes() / ring_bytes);
-  const Teams teams =
-      MakeTeams(CeilDiv(Windows(norm), kBackwardVectors), block_threads, norm.rows, gpu, Tune("BL", 512));
+  const Teams teams = MakeTeams(CeilDiv(Windows(norm), kBackwardVectors), block_threads, norm.rows,
+                                gpu, Tune("BL", 512));
   if (!teams || teams.threads() * ring_bytes > gpu.dynamic_shared_bytes()) return {};
 
   const int blocks_per_sm = Clamp(Tune("BO", 1), 1, kMaxTeamLanes / teams.threads());

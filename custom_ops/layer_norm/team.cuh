@@ -49,7 +49,8 @@ class Team {
     A value = (odd ? pair.second : pair.first) + Swap(odd ? pair.first : pair.second, 1);
     value = SumAlike(value, shape_.lanes);
     if (shape_.lanes > kWarp) {
-      const int set = round_ % 2, posts = shape_.lanes / kWarp * 2, post = threadIdx.x / kWarp * 2 + odd;
+      const int set = round_ % 2, posts = shape_.lanes / kWarp * 2,
+                post = threadIdx.x / kWarp * 2 + odd;
       A* slots = Shared().slots[set];
       if (shape_.cluster == 1) {
         if (lane < 2) slots[post] = value;
@@ -58,7 +59,8 @@ class Team {
       } else {
         Mbarrier* arrived = &Shared().arrived[set];
         if (threadIdx.x == 0) arrived->ArriveAndExpect(shape_.cluster * posts * sizeof(A));
-        if (lane / 2 < shape_.cluster) SendToBlock(lane / 2, &slots[rank_ * kWarp + post], value, arrived);
+        if (lane / 2 < shape_.cluster)
+          SendToBlock(lane / 2, &slots[rank_ * kWarp + post], value, arrived);
         arrived->Wait(round_ / 2 % 2);
         value = 0;
 #pragma unroll

@@ -10,4 +10,9 @@ void RunOnCpu(const LinearGrad& linear) {
   if (linear.bias_grad) RunOnCpu(linear.BiasGrad());
 }
 
+void RunOnCpu(const LinearParamGrad& grad) {
+  if (grad.bias.out) RunOnCpu(grad.bias);
+  RunOnCpu(grad.weight);
+}
+
 }  // namespace paddle_ext

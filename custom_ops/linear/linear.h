@@ -54,15 +54,31 @@ struct LinearGrad : LinearProblem {
 
 inline Choice Choose(const Linear& linear, const Gpu& gpu) { return Choose(linear.Out(), gpu); }
 
-inline Choice Choose(const LinearGrad& linear, const Gpu& gpu) {
-  const int64_t sums = linear.bias_grad ? Plan(linear.BiasGrad(), gpu).workspace_bytes : 0;
-  if (!linear.input_grad && !linear.weight_grad) return {"column sum", sums};
-  return {linear.bias_grad ? "cuBLASLt, column sum" : "cuBLASLt", Max(sums, kGemmWorkspaceBytes)};
-}
+// weight_grad[k, n] and bias_grad[n], set or added to, in the input's dtype or in float32.
+struct LinearParamGrad {
+  Gemm weight;
+  ColumnSum bias;  // Its out is null without a bias.
+};
+
+inline constexpr int kNarrowRows = 64, kNarrowDepth = 128;
+
+// The one-pass kernel's blocks: `tiles` along k, by `slabs` of rows. No slabs where it is not used.
+struct NarrowPlan {
+  int tiles, slabs;
+};
+
+NarrowPlan PlanNarrow(const LinearGrad& linear, const Gpu& gpu);
+Status LaunchNarrow(const LinearGrad& linear, const NarrowPlan& plan, const Queue& queue);
+
+Choice Choose(const LinearGrad& linear, const Gpu& gpu);
+Choice Choose(const LinearParamGrad& grad, const Gpu& gpu);
 
 void RunOnCpu(const Linear& linear);
 void RunOnCpu(const LinearGrad& linear);
+void RunOnCpu(const LinearParamGrad& grad);
+
 Status Launch(const Linear& linear, const Queue& queue);
 Status Launch(const LinearGrad& linear, const Queue& queue);
+Status Launch(const LinearParamGrad& grad, const Queue& queue);
 
 }  // namespace paddle_ext

@@ -99,9 +99,8 @@ Status Launch(const RankParamGrad& grad, const Queue& queue) {
   const ParamGradPlan plan = Plan(grad, queue.gpu, arena);
   RETURN_IF_ERROR(LaunchIndex(grad, plan, queue));
   RETURN_IF_ERROR(DispatchEngine(grad, plan.tile_columns, [&](auto engine) {
-    return LaunchKernel(SumSlices<decltype(engine)>,
-                        {plan.tiles * plan.slices, kTileThreads}, queue, grad,
-                        plan);
+    return LaunchKernel(SumSlices<decltype(engine)>, {plan.tiles * plan.slices, kTileThreads},
+                        queue, grad, plan);
   }));
   return DispatchWide(grad.dtype, [&](auto type) {
     using T = decltype(type);

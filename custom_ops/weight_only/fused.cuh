@@ -22,7 +22,8 @@ namespace paddle_ext {
 template <typename T, int kBits>
 DEVICE uint32_t DecodePair(uint32_t codes, uint32_t scales) {
   constexpr bool kHalf = std::is_same_v<T, Half>;
-  constexpr uint32_t kPower = kHalf ? 0x6400 : 0x4300, kOne = kHalf ? 0x3c00 : 0x3f80, kSign = 0x8000;
+  constexpr uint32_t kPower = kHalf ? 0x6400 : 0x4300, kOne = kHalf ? 0x3c00 : 0x3f80,
+                     kSign = 0x8000;
   uint32_t biased, surplus;
   if constexpr (kHalf || kBits == 4) {
     biased = MaskAndFlip(codes, BothHalves(Layout<kBits>::kMask), BothHalves(kPower));
@@ -39,12 +40,14 @@ struct Part {
   int token, column, split, first_step, end_step;
 };
 
-template <typename T_, int kBits_, bool kBackward_, int kTokens_, int kDepth_, int kWarps_, int kFragments_>
+template <typename T_, int kBits_, bool kBackward_, int kTokens_, int kDepth_, int kWarps_,
+          int kFragments_>
 struct Fused {
   using T = T_;
   using L = Layout<kBits_>;
   static constexpr bool kBackward = kBackward_;
-  static constexpr int kBits = kBits_, kTokens = kTokens_, kDepth = kDepth_, kWarps = kWarps_, kFragments = kFragments_;
+  static constexpr int kBits = kBits_, kTokens = kTokens_, kDepth = kDepth_, kWarps = kWarps_,
+                       kFragments = kFragments_;
   static constexpr int kColumns = kWarps * kFragments * 16, kChunks = kDepth / kTileDepth;
 
   // The part of the weight in a stage: kTilesDown by kTilesAcross packed tiles.
@@ -65,14 +68,20 @@ struct Fused {
   static DEVICE Part PartAt(const WeightOnlyPlan& plan, unsigned index) {
     const int across = index % plan.tiles_across, rest = index / plan.tiles_across;
     const int split = rest % plan.splits;
-    return {rest / plan.splits * kTokens, across * kColumns, split, plan.steps * split / plan.splits,
-            plan.steps * (split + 1) / plan.splits};
+    return {rest / plan.splits * kTokens, across * kColumns, split,
+            plan.steps * split / plan.splits, plan.steps * (split + 1) / plan.splits};
   }
 
-  static DEVICE int FirstK(const Part& part, int step) { return kBackward ? part.column : step * kDepth; }
-  static DEVICE int FirstChannel(const Part& part, int step) { return kBackward ? step * kDepth : part.column; }
+  static DEVICE int FirstK(const Part& part, int step) {
+    return kBackward ? part.column : step * kDepth;
+  }
+  static DEVICE int FirstChannel(const Part& part, int step) {
+    return kBackward ? step * kDepth : part.column;
+  }
 
-  static DEVICE unsigned ColumnInTile(int fragment) { return (threadIdx.x / kWarp * kFragments + fragment) * 16; }
+  static DEVICE unsigned ColumnInTile(int fragment) {
+    return (threadIdx.x / kWarp * kFragments + fragment) * 16;
+  }
 
   // A warp's columns of the weight, for one chunk of 64 along the depth, still packed.
   class Weights {
@@ -85,10 +94,12 @@ struct Fused {
       if constexpr (kBackward) {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          LoadMatrices(scales_ + 4 * half, SharedAddress(scales + depth + 32 * half + lane / 8 * 8));
+          LoadMatrices(scales_ + 4 * half,
+                       SharedAddress(scales + depth + 32 * half + lane / 8 * 8));
 #pragma unroll
           for (int f = 0; f < kFragments; f += kFragmentsInPiece) {
-            LoadMatrices<true>(codes_[f] + 4 * half, PieceAddress(stage, ColumnInTile(f), depth + 32 * half + lane));
+            LoadMatrices<true>(codes_[f] + 4 * half,
+                               PieceAddress(stage, ColumnInTile(f), depth + 32 * half + lane));
           }
         }
       } else {
@@ -97,12 +108,14 @@ struct Fused {
 #pragma unroll
           for (int half = 0; half < kBits / 4; ++half) {
             const unsigned piece = 2 * half + lane / 16;
-            LoadMatrices(codes_[f] + 4 * half, PieceAddress(stage, depth + piece * L::kPieceDepth, ColumnInTile(f) + lane % 16));
+            LoadMatrices(codes_[f] + 4 * half, PieceAddress(stage, depth + piece * L::kPieceDepth,
+                                                            ColumnInTile(f) + lane % 16));
           }
 #pragma unroll
           for (int half = 0; half < 2; ++half) {  // Past the end, code 0 must not overflow to Inf.
             const T scale = scales[ColumnInTile(f) + 8 * half + lane / 4];
-            scales_[2 * f + half] = chunk == 0 || first_k + k < weight.k ? BothHalves(scale.bits) : 0;
+            scales_[2 * f + half] =
+                chunk == 0 || first_k + k < weight.k ? BothHalves(scale.bits) : 0;
           }
         }
       }
@@ -129,7 +142,8 @@ struct Fused {
     static constexpr int kFragmentsInPiece = L::kPieceDepth / 16;
 
     static DEVICE uint32_t PieceAddress(const Stage& stage, unsigned k, unsigned channel) {
-      const unsigned piece = (channel % L::kTileChannels * kTileDepth + k % kTileDepth) / L::kPieceDepth;
+      const unsigned piece =
+          (channel % L::kTileChannels * kTileDepth + k % kTileDepth) / L::kPieceDepth;
       return SharedAddress(stage.codes) + k / kTileDepth * sizeof(stage.codes[0]) +
              Swizzled(channel / L::kTileChannels, piece);
     }
@@ -153,7 +167,8 @@ struct Fused {
 
  private:
   // A lane holds columns lane / 4 and 8 more, of tokens 2 * (lane % 4) and the next, in each 8.
-  static DEVICE void StoreSums(const float* acc, const WeightOnlyGemm& gemm, int first_token, float* sums) {
+  static DEVICE void StoreSums(const float* acc, const WeightOnlyGemm& gemm, int first_token,
+                               float* sums) {
     const int lane = threadIdx.x % kWarp, token = first_token + lane % 4 * 2;
     const int width = gemm.width(), tokens_left = gemm.m - token;
     sums += int64_t{token} * width + lane / 4;
@@ -165,19 +180,22 @@ struct Fused {
   }
 
   // After a transpose and a swap between neighbours, four lanes hold one token's 32 bytes.
-  static DEVICE void StoreResults(const float* acc, const WeightOnlyGemm& gemm, int first_token, int column) {
+  static DEVICE void StoreResults(const float* acc, const WeightOnlyGemm& gemm, int first_token,
+                                  int column) {
     const int lane = threadIdx.x % kWarp, odd = lane % 2, token = first_token + lane / 4;
     const int width = gemm.width(), tokens_left = gemm.m - token;
     const T* bias = static_cast<const T*>(gemm.bias) + column + lane / 4;
     const float low = gemm.bias ? Widen(bias[0]) : 0, high = gemm.bias ? Widen(bias[8]) : 0;
-    T* out = static_cast<T*>(gemm.out) + int64_t{token} * width + column + odd * 8 + lane % 4 / 2 * 4;
+    T* out =
+        static_cast<T*>(gemm.out) + int64_t{token} * width + column + odd * 8 + lane % 4 / 2 * 4;
 #pragma unroll
     for (int ahead = 0; ahead < kTokens; ahead += 8, acc += 4) {
       const uint32_t left = TransposeMatrix(NarrowPair<T>(acc[0] + low, acc[1] + low));
       const uint32_t right = TransposeMatrix(NarrowPair<T>(acc[2] + high, acc[3] + high));
       const uint32_t other = __shfl_xor_sync(~0u, odd ? left : right, 1);
       if (ahead < tokens_left) {
-        *reinterpret_cast<uint2*>(out + int64_t{ahead} * width) = odd ? uint2{other, right} : uint2{left, other};
+        *reinterpret_cast<uint2*>(out + int64_t{ahead} * width) =
+            odd ? uint2{other, right} : uint2{left, other};
       }
     }
   }
@@ -192,7 +210,8 @@ Status DispatchFused(const WeightOnlyGemm& gemm, const WeightOnlyPlan& plan, Bod
   return DispatchPacked(gemm.weight, [&](auto type, auto bits) {
     return DispatchBool(gemm.backward, [&](auto backward) {
       constexpr FusedTile kTile = kTiles[kIndex];
-      return body(Fused<decltype(type), decltype(bits)::value, decltype(backward)::value, kTile.tokens, kTile.depth, kTile.warps, kTile.fragments>{},
+      return body(Fused<decltype(type), decltype(bits)::value, decltype(backward)::value,
+                        kTile.tokens, kTile.depth, kTile.warps, kTile.fragments>{},
                   std::integral_constant<int, kTile.blocks_per_sm>{});
     });
   });

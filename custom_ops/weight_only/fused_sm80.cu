@@ -23,29 +23,35 @@ DEVICE void FetchRows(void* to, const void* tensor, Source source) {
 }
 
 template <typename F>
-DEVICE void Fetch(typename F::Stage& stage, const WeightOnlyGemm& gemm, const Part& part, int step) {
+DEVICE void Fetch(typename F::Stage& stage, const WeightOnlyGemm& gemm, const Part& part,
+                  int step) {
   using T = typename F::T;
   constexpr int kThreads = F::kWarps * kWarp;
   const PackedWeight& weight = gemm.weight;
   const int first_k = F::FirstK(part, step), first_channel = F::FirstChannel(part, step);
   const int depth = gemm.depth(), tokens = gemm.m, k_end = weight.k, n_end = weight.n;
 
-  FetchRows<kThreads, F::kTilesDown * F::kTilesAcross, 8, true>(stage.codes, weight.codes, [&](int row, int chunk) {
-    const int k = first_k + row / F::kTilesAcross * kTileDepth;
-    const int channel = first_channel + row % F::kTilesAcross * F::L::kTileChannels;
-    const uint8_t* tile = weight.codes + F::L::PieceOffset(k, channel, k_end);
-    return k < k_end && channel < n_end ? tile + chunk * 16 : nullptr;
-  });
+  FetchRows<kThreads, F::kTilesDown * F::kTilesAcross, 8, true>(
+      stage.codes, weight.codes, [&](int row, int chunk) {
+        const int k = first_k + row / F::kTilesAcross * kTileDepth;
+        const int channel = first_channel + row % F::kTilesAcross * F::L::kTileChannels;
+        const uint8_t* tile = weight.codes + F::L::PieceOffset(k, channel, k_end);
+        return k < k_end && channel < n_end ? tile + chunk * 16 : nullptr;
+      });
   FetchRows<kThreads, F::kChunks * F::kTokens, 8, true>(stage.in, gemm.in, [&](int row, int chunk) {
     const int token = part.token + row % F::kTokens;
     const int at = step * F::kDepth + row / F::kTokens * kTileDepth + chunk * 8;
-    return token < tokens && at < depth ? static_cast<const T*>(gemm.in) + int64_t{token} * depth + at : nullptr;
+    return token < tokens && at < depth
+               ? static_cast<const T*>(gemm.in) + int64_t{token} * depth + at
+               : nullptr;
   });
-  FetchRows<kThreads, F::kTilesDown, F::kChannels / 8, false>(stage.scales, weight.scale, [&](int row, int chunk) {
-    const int k = first_k + row * max(weight.group_size, 0), channel = first_channel + chunk * 8;
-    const T* scales = static_cast<const T*>(weight.scale) + weight.ScaleRow(k) * n_end;
-    return k < k_end && channel < n_end ? scales + channel : nullptr;
-  });
+  FetchRows<kThreads, F::kTilesDown, F::kChannels / 8, false>(
+      stage.scales, weight.scale, [&](int row, int chunk) {
+        const int k = first_k + row * max(weight.group_size, 0),
+                  channel = first_channel + chunk * 8;
+        const T* scales = static_cast<const T*>(weight.scale) + weight.ScaleRow(k) * n_end;
+        return k < k_end && channel < n_end ? scales + channel : nullptr;
+      });
 }
 
 template <typename F>
@@ -76,7 +82,7 @@ DEVICE void Multiply(typename F::Accumulators& acc, const typename F::Stage& sta
 }
 
 template <typename F, int kBlocksPerSm>
-__global__ void __launch_bounds__(F::kWarps * kWarp, kBlocksPerSm)
+__global__ void __launch_bounds__(F::kWarps* kWarp, kBlocksPerSm)
     MmaKernel(const __grid_constant__ WeightOnlyGemm gemm, WeightOnlyPlan plan, float* partials) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const Part part = F::PartAt(plan, blockIdx.x);
@@ -93,7 +99,8 @@ __global__ void __launch_bounds__(F::kWarps * kWarp, kBlocksPerSm)
     __syncthreads();
     if (ahead < part.end_step) Fetch<F>(stage_of(ahead), gemm, part, ahead);
     CommitCopies();
-    if (step >= part.first_step) Multiply<F>(acc, stage_of(step), gemm.weight, F::FirstK(part, step));
+    if (step >= part.first_step)
+      Multiply<F>(acc, stage_of(step), gemm.weight, F::FirstK(part, step));
   }
   LetNextKernelStart();
   F::Store(acc, gemm, part, partials);

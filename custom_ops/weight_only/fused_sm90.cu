@@ -23,26 +23,33 @@ struct Pipeline {
   // The largest tiles need the registers of a whole producer warpgroup.
   static constexpr bool kMovesRegisters = sizeof(typename F::Accumulators) > 256;
   static constexpr int kThreads = kConsumers + (kMovesRegisters ? kWarpgroup : kWarp);
+  // Slices that start together. One batch runs while the next is decoded, so a stage needs two.
+  static constexpr int kBatch = F::kChunks > 1 ? 4 : 2;
+  static_assert(F::kFragments == 1 && F::kWarps == kConsumerWarps);
 
   Stage stages[kStages];
   Mbarrier full[kStages], empty[kStages];
 
-  DEVICE void Produce(const TensorMaps& maps, const PackedWeight& weight, const WeightOnlyPlan& plan) {
-    const uint64_t policy = CachePolicy(plan.mode && plan.tiles_down == 1);
+  DEVICE void Produce(const TensorMaps& maps, const PackedWeight& weight,
+                      const WeightOnlyPlan& plan) {
+    const uint64_t policy = CachePolicy(plan.tiles_down == 1);
     RingPosition<kStages> at;
     for (int index = blockIdx.x; index < plan.parts(); index += gridDim.x) {
       const Part part = F::PartAt(plan, index);
+#pragma unroll 1
       for (int step = part.first_step; step < part.end_step; ++step, at.Advance()) {
         Stage& stage = stages[at.stage];
         Mbarrier* arrived = &full[at.stage];
         const int k = F::FirstK(part, step), channel = F::FirstChannel(part, step);
         empty[at.stage].Wait(at.parity ^ 1);
         arrived->ArriveAndExpect(sizeof(stage.in) + sizeof(stage.codes) + sizeof(stage.scales));
-        CopyBox(stage.codes, maps.codes, 0, channel / F::L::kTileChannels, k / kTileDepth, arrived, policy);
+        CopyBox(stage.codes, maps.codes, 0, channel / F::L::kTileChannels, k / kTileDepth, arrived,
+                policy);
         CopyBox(stage.scales, maps.scales, channel, weight.ScaleRow(k), arrived);
 #pragma unroll
         for (int chunk = 0; chunk < F::kChunks; ++chunk) {
-          CopyBox(stage.in[chunk], maps.in, step * F::kDepth + chunk * kTileDepth, part.token, arrived);
+          CopyBox(stage.in[chunk], maps.in, step * F::kDepth + chunk * kTileDepth, part.token,
+                  arrived);
         }
       }
     }
@@ -54,33 +61,33 @@ struct Pipeline {
     for (int index = blockIdx.x; index < plan.parts(); index += gridDim.x) {
       const Part part = F::PartAt(plan, index);
       typename F::Accumulators acc = {};
-      for (auto& fragment : acc) Pin(fragment);
+      Pin(acc[0]);
       int previous = -1;
       for (int step = part.first_step; step < part.end_step; ++step, at.Advance()) {
-        const Stage& stage = stages[at.stage];
+        const Stage& stage = stages[Uniform(at.stage)];
         full[at.stage].Wait(at.parity);
 #pragma unroll
         for (int chunk = 0; chunk < F::kChunks; ++chunk) {
           const typename F::Weights weights(stage, gemm.weight, F::FirstK(part, step), chunk);
           const uint64_t in = SwizzledDescriptor(SharedAddress(stage.in[chunk]));
 #pragma unroll
-          for (int slice = 0; slice < 4; ++slice) {
-            uint32_t a[F::kFragments][4];
+          for (int first = 0; first < 4; first += kBatch) {
+            uint32_t a[kBatch][4];
 #pragma unroll
-            for (int f = 0; f < F::kFragments; ++f) weights.Decode(f, slice, a[f]);
+            for (int i = 0; i < kBatch; ++i) weights.Decode(0, first + i, a[i]);
             WgmmaFence();
 #pragma unroll
-            for (int f = 0; f < F::kFragments; ++f) Wgmma<typename F::T>(acc[f], a[f], in + 2 * slice);
+            for (int i = 0; i < kBatch; ++i)
+              Wgmma<typename F::T>(acc[0], a[i], in + 2 * (first + i));
             WgmmaCommit();
-            WgmmaWait<2>();
-            // Only this stage's first two slices can still be running.
-            if (chunk == 0 && slice == 1 && leads && previous >= 0) empty[previous].Arrive();
+            WgmmaWait<1>();
+            if (chunk == 0 && first == 0 && leads && previous >= 0) empty[previous].Arrive();
           }
         }
         previous = at.stage;
       }
       WgmmaWait<0>();
-      for (auto& fragment : acc) Pin(fragment);
+      Pin(acc[0]);
       if (leads) empty[previous].Arrive();
       if (index + gridDim.x >= plan.parts()) LetNextKernelStart();
       F::Store(acc, gemm, part, partials);
@@ -90,7 +97,8 @@ struct Pipeline {
 
 template <typename F, int kBlocksPerSm>
 __global__ void __launch_bounds__(Pipeline<F, kBlocksPerSm>::kThreads, kBlocksPerSm)
-    WgmmaKernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ WeightOnlyGemm gemm,
+    WgmmaKernel(const __grid_constant__ TensorMaps maps,
+                const __grid_constant__ WeightOnlyGemm gemm,
                 const __grid_constant__ WeightOnlyPlan plan, float* partials) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using P = Pipeline<F, kBlocksPerSm>;
@@ -101,9 +109,10 @@ __global__ void __launch_bounds__(Pipeline<F, kBlocksPerSm>::kThreads, kBlocksPe
     pipeline.empty[threadIdx.x].Init(kConsumerWarps);
     PublishBarriers();
   }
+  if (plan.mode) LetNextKernelStart();
   __syncthreads();
 
-  if (threadIdx.x >= kConsumers) {
+  if (Uniform(threadIdx.x) >= kConsumers) {
     if constexpr (P::kMovesRegisters) GiveUpRegisters<40>();
     if (threadIdx.x == kConsumers) pipeline.Produce(maps, gemm.weight, plan);
   } else {
@@ -117,12 +126,17 @@ template <typename F>
 Status MakeMaps(const WeightOnlyGemm& gemm, TensorMaps& maps) {
   const PackedWeight& weight = gemm.weight;
   const int64_t tiles = weight.k / kTileDepth;
-  RETURN_IF_ERROR(MakeTensorMap(&maps.in, gemm.in,
-      {{gemm.depth(), 2, kTileDepth}, {gemm.m, gemm.depth() * 2, F::kTokens}}, true));
-  RETURN_IF_ERROR(MakeTensorMap(&maps.codes, weight.codes,
-      {{kTileBytes / 2, 2, kTileBytes / 2}, {weight.n / F::L::kTileChannels, tiles * kTileBytes, F::kTilesAcross},
-       {tiles, kTileBytes, F::kTilesDown}}, true));
-  return MakeTensorMap(&maps.scales, weight.scale,
+  RETURN_IF_ERROR(
+      MakeTensorMap(&maps.in, gemm.in,
+                    {{gemm.depth(), 2, kTileDepth}, {gemm.m, gemm.depth() * 2, F::kTokens}}, true));
+  RETURN_IF_ERROR(
+      MakeTensorMap(&maps.codes, weight.codes,
+                    {{kTileBytes / 2, 2, kTileBytes / 2},
+                     {weight.n / F::L::kTileChannels, tiles * kTileBytes, F::kTilesAcross},
+                     {tiles, kTileBytes, F::kTilesDown}},
+                    true));
+  return MakeTensorMap(
+      &maps.scales, weight.scale,
       {{weight.n, 2, F::kChannels}, {weight.scale_rows(), weight.n * 2, F::kTilesDown}}, false);
 }
 

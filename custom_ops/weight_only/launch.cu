@@ -1,4 +1,5 @@
-// Launches the planned kernel, and finishes a split product: out = bias + the splits' sums, in order.
+// Launches the planned kernel, and finishes a split product: out = bias + the splits' sums, in
+// order.
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "common/vector.cuh"
@@ -22,7 +23,8 @@ __global__ void AddSplits(WeightOnlyGemm gemm, int splits, const float* partials
     Vector<float, kRun> sums[kInFlight] = {};
 #pragma unroll
     for (int s = 0; s < kInFlight; ++s) {
-      if (first + s < splits) sums[s] = Vector<float, kRun>::Load(partials + (first + s) * size + index);
+      if (first + s < splits)
+        sums[s] = Vector<float, kRun>::Load(partials + (first + s) * size + index);
     }
 #pragma unroll
     for (const auto& sum : sums) total = total.From([&](int i) { return total[i] + sum[i]; });
@@ -35,11 +37,13 @@ __global__ void AddSplits(WeightOnlyGemm gemm, int splits, const float* partials
 Status Launch(const WeightOnlyGemm& gemm, const Queue& queue) {
   const WeightOnlyPlan plan = Plan(gemm, queue.gpu);
   if (plan.kernel == WeightOnlyKernel::kPanels) return LaunchPanels(gemm, queue);
-  RETURN_IF_ERROR(plan.kernel == WeightOnlyKernel::kMma ? LaunchMma(gemm, plan, queue) : LaunchWgmma(gemm, plan, queue));
+  RETURN_IF_ERROR(plan.kernel == WeightOnlyKernel::kMma ? LaunchMma(gemm, plan, queue)
+                                                        : LaunchWgmma(gemm, plan, queue));
   if (plan.splits == 1) return {};
   const Grid grid{CeilDiv(gemm.m * gemm.width(), kThreads * kRun), kThreads, 0, 1, Start::kEarly};
   return DispatchHalf(gemm.weight.dtype, [&](auto type) {
-    return LaunchKernel(AddSplits<decltype(type)>, grid, queue, gemm, plan.splits, static_cast<const float*>(queue.workspace));
+    return LaunchKernel(AddSplits<decltype(type)>, grid, queue, gemm, plan.splits,
+                        static_cast<const float*>(queue.workspace));
   });
 }
 

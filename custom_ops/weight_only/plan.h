@@ -7,6 +7,7 @@ namespace paddle_ext {
 
 // A block's share of a fused product: `tokens` rows by columns(), `depth` at a time.
 struct FusedTile {
+  const char* name;
   int tokens, depth, warps;
   int fragments;  // Of 16 columns, for each warp.
   int blocks_per_sm;
@@ -14,9 +15,21 @@ struct FusedTile {
   HOST_DEVICE constexpr int columns() const { return warps * fragments * 16; }
 };
 
-inline constexpr FusedTile kMmaTiles[] = {{16, 128, 8, 1, 2}, {64, 64, 4, 2, 2}};
-inline constexpr FusedTile kWgmmaTiles[] = {{16, 128, 8, 1, 2}, {32, 128, 8, 1, 2}, {64, 128, 8, 1, 1},
-                                            {128, 64, 8, 1, 1}, {128, 64, 8, 2, 1}, {256, 64, 8, 1, 1}};
+inline constexpr FusedTile kMmaTiles[] = {
+    {"fused, mma.sync, 16 tokens", 16, 128, 8, 1, 2},
+    {"fused, mma.sync, 64 tokens", 64, 64, 4, 2, 2},
+};
+
+inline constexpr FusedTile kWgmmaTiles[] = {
+    {"fused, wgmma, 16 tokens", 16, 128, 8, 1, 2},
+    {"fused, wgmma, 32 tokens", 32, 128, 8, 1, 2},
+    {"fused, wgmma, 64 tokens", 64, 128, 8, 1, 1},
+    {"fused, wgmma, 128 tokens", 128, 128, 8, 1, 1},
+    {"fused, wgmma, 176 tokens", 176, 64, 8, 1, 1},
+    {"fused, wgmma, 256 tokens", 256, 64, 8, 1, 1},
+    {"x", 16, 256, 8, 1, 1},
+    {"y", 128, 64, 8, 1, 1},
+};
 
 enum class WeightOnlyKernel { kPanels, kMma, kWgmma };
 

@@ -1,4 +1,4 @@
-"""Runs a recipe. Objects compile in parallel, and are kept under a digest of all that shaped them."""
+"""Runs a recipe. Objects compile in parallel, and are kept under a digest of their inputs."""
 
 from __future__ import annotations
 

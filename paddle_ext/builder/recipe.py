@@ -63,7 +63,7 @@ class Recipe:
             return Unit(source, self.cuda.nvcc, tuple(flags))
 
         flags += ["-fPIC", "-D_GLIBCXX_USE_CXX11_ABI=1"]
-        if source.parent.name != "binding" and source.name != "op.cc":
+        if source.parent.name != "binding" and not source.name.endswith("op.cc"):
             # Exceptions from arithmetic are never read, and ignoring them lets selects vectorize.
             flags += ["-O3", "-Wall", "-fopenmp", "-fno-trapping-math", "-fno-math-errno"]
             flags += ["-mavx2", "-mfma"] if self.target.cpu.endswith("+avx2") else []

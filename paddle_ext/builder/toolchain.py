@@ -95,7 +95,8 @@ def _find_nvcc() -> Compiler:
         if path := shutil.which(candidate):
             return Compiler.at(path)
     raise SetupError(
-        "nvcc was not found: install the CUDA toolkit, 12 or newer, and name its folder in CUDA_HOME"
+        "nvcc was not found: install the CUDA toolkit, 12 or newer, "
+        "and name its folder in CUDA_HOME"
     )
 
 

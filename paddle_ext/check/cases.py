@@ -51,6 +51,10 @@ class Cases:
     def _tensors(self, *arrays: Array, trainable: bool = False) -> list[Tensor]:
         return [to_tensor(array, self.device, trainable) for array in arrays]
 
+    def _three(self, arrays: Sequence[Array]) -> tuple[Tensor, Tensor, Tensor]:
+        first, second, third = self._tensors(*arrays)
+        return first, second, third
+
     def _activations(self, dtype: str, *widths: int) -> list[Array]:
         return [self.rng.normal(0.1, 1, (ROWS, width)).astype(dtype) for width in widths]
 
@@ -69,7 +73,7 @@ class Cases:
     def _layer_norm(self, scale: Array, bias: Array) -> Iterator[Case]:
         x, dy = self._activations(self.dtype, len(scale), len(scale))
         arrays = [x, scale.astype(np.float32), bias.astype(np.float32)]
-        *inputs, out_grad = self._tensors(*arrays, dy)
+        inputs, out_grad = self._three(arrays), to_tensor(dy, self.device)
         _, mean, variance = ops.layer_norm(*inputs)
         forward, backward = self._builtins(
             lambda x, w, b: paddle.nn.functional.layer_norm(x, len(scale), w, b), arrays, out_grad
@@ -90,7 +94,7 @@ class Cases:
     def _linear(self, weight: Array, bias: Array) -> Iterator[Case]:
         x, dy = self._activations(self.dtype, *weight.shape)
         arrays = [x, weight.astype(self.dtype), bias.astype(self.dtype)]
-        *inputs, out_grad = self._tensors(*arrays, dy)
+        inputs, out_grad = self._three(arrays), to_tensor(dy, self.device)
         forward, backward = self._builtins(paddle.nn.functional.linear, arrays, out_grad)
         yield Case(
             "linear_v2",
@@ -103,6 +107,11 @@ class Cases:
             lambda: ops.linear_v2_grad(*inputs, out_grad),
             lambda: reference.linear_grad(x, arrays[1], dy),
             backward,
+        )
+        yield Case(
+            "linear_param_grad_add",
+            lambda: ops.linear_param_grad_add(inputs[0], out_grad),
+            lambda: reference.linear_grad(x, arrays[1], dy)[1:],
         )
 
     def _weight_only(self, weight: Array, bits: int, group_size: int) -> Iterator[Case]:
@@ -125,7 +134,7 @@ class Cases:
     def _rank_attention(self, param: Array) -> Iterator[Case]:
         x, dy = self._activations("float32", len(param) // 9, param.shape[1])
         arrays = [x, samples.page_views(self.rng, ROWS, 3, [1, 2, 3, 4]), param.astype(np.float32)]
-        *inputs, out_grad = self._tensors(*arrays, dy)
+        inputs, out_grad = self._three(arrays), to_tensor(dy, self.device)
         input_help, _, ins_rank = ops.rank_attention(*inputs)
         yield Case(
             "rank_attention",
@@ -142,22 +151,19 @@ class Cases:
 
     def _unzip(self, weight: Array) -> Iterator[Case]:
         """Random codes, at the matrix's size and with its first row as the scales."""
-        int2 = [
-            *samples.int2_weight(self.rng, len(weight), weight.shape[1], "bfloat16")[:4],
-            weight[0],
-        ]
-        int25 = [
-            *samples.int25_weight(self.rng, len(weight), weight.shape[1], "bfloat16")[:4],
-            weight[0],
-        ]
-        tensors = self._tensors(*int2), self._tensors(*int25)
+        k, n = weight.shape
+        int2 = [*samples.int2_weight(self.rng, k, n, "bfloat16")[:4], weight[0]]
+        words = samples.int25_weight(self.rng, k, n, "bfloat16")[0]
+        zipped, local_scale, code_scale, code_zp, scale, zipped_words = self._tensors(*int2, words)
         yield Case(
             "winx_unzip",
-            lambda: [ops.winx_unzip(*tensors[0], "weight_only_int2")],
+            lambda: [
+                ops.winx_unzip(zipped, local_scale, code_scale, code_zp, scale, "weight_only_int2")
+            ],
             lambda: [reference.unzip_int2(*int2)],
         )
         yield Case(
             "winx_unzip",
-            lambda: [ops.winx_unzip(*tensors[1], "weight_only_int2.5")],
-            lambda: [reference.unzip_int25(int25[0], int25[4])],
+            lambda: [ops.winx_unzip(zipped_words, None, None, None, scale, "weight_only_int2.5")],
+            lambda: [reference.unzip_int25(words, weight[0])],
         )

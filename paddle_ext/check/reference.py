@@ -1,4 +1,4 @@
-"""The ops in NumPy and float64, written from the formulas in docs/ and sharing nothing with them."""
+"""The ops in NumPy and float64, written from their formulas and sharing no code with them."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ def page_views(rng: np.random.Generator, rows: int, max_rank: int, sizes: Sequen
     table = np.full((rows, 2 * max_rank + 1), -1, np.int32)
     first = 0
     while first < rows:
-        ranks = rng.permutation(min(sizes[rng.integers(len(sizes))], rows - first)) + 1
+        ranks = rng.permutation(min(sizes[int(rng.integers(len(sizes)))], rows - first)) + 1
         shown = np.nonzero(ranks <= max_rank)[0]
         table[first + shown, 0] = ranks[shown]
         table[(first + shown)[:, None], 2 * ranks[shown] - 1] = ranks[shown]

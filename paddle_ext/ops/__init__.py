@@ -1,6 +1,6 @@
 """The ops, with upstream's arguments in upstream's order. Further options are keyword-only."""
 
-from paddle_ext.ops.linear import linear_v2, linear_v2_grad
+from paddle_ext.ops.linear import linear_param_grad_add, linear_v2, linear_v2_grad
 from paddle_ext.ops.norm import layer_norm, layer_norm_grad
 from paddle_ext.ops.rank import rank_attention, rank_attention_grad
 from paddle_ext.ops.weight_only import weight_only_linear, weight_only_linear_grad
@@ -9,6 +9,7 @@ from paddle_ext.ops.wintx import winx_unzip
 __all__ = [
     "layer_norm",
     "layer_norm_grad",
+    "linear_param_grad_add",
     "linear_v2",
     "linear_v2_grad",
     "rank_attention",

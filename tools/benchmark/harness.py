@@ -36,11 +36,12 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16, mean: float = 0) ->
     return (torch.randn(shape, device="cuda") + mean).to(dtype)
 
 
-def to_paddle(*tensors: torch.Tensor | None) -> list[Tensor]:
+def to_paddle(tensor: torch.Tensor | None) -> Tensor:
     """Shares the memory."""
+    if tensor is None:
+        return None
     torch.cuda.synchronize()
-    share = paddle.utils.dlpack.from_dlpack
-    return [None if t is None else share(torch.utils.dlpack.to_dlpack(t)) for t in tensors]
+    return paddle.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(tensor))
 
 
 def to_torch(tensor: Tensor) -> torch.Tensor:
@@ -48,10 +49,13 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
     return torch.utils.dlpack.from_dlpack(paddle.utils.dlpack.to_dlpack(tensor))
 
 
-def specs(**tensors: torch.Tensor | None) -> dict[str, Any]:
-    """The tensors as `kernel_for` takes them."""
-    present = {name: t for name, t in tensors.items() if t is not None}
-    return {name: (t.shape, str(t.dtype).removeprefix("torch.")) for name, t in present.items()}
+def specs(**arguments: object) -> dict[str, Any]:
+    """The arguments as `kernel_for` takes them."""
+    return {
+        name: (a.shape, str(a.dtype).removeprefix("torch.")) if isinstance(a, torch.Tensor) else a
+        for name, a in arguments.items()
+        if a is not None
+    }
 
 
 class _Seed(paddle.autograd.PyLayer):
@@ -73,7 +77,9 @@ def backward_of(function: Callable[..., Any], inputs: Sequence[Tensor], *out_gra
     for leaf in leaves:
         leaf.stop_gradient = False
     outputs = function(*leaves)
-    end = _Seed.apply(*(outputs if isinstance(outputs, Sequence) else [outputs]), out_grads=out_grads)
+    end = _Seed.apply(
+        *(outputs if isinstance(outputs, Sequence) else [outputs]), out_grads=out_grads
+    )
     return lambda: paddle.grad(end, leaves, end.detach(), retain_graph=True)
 
 

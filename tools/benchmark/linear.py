@@ -19,10 +19,8 @@ class Linear:
         self.x, self.bias, self.dy = normal(m, k), normal(n), normal(m, n)
         stored = normal(n, k) if transposed else normal(k, n)
         self.weight, self.transposed = stored.T if transposed else stored, transposed
-        self.inputs = to_paddle(self.x, stored, self.bias)
-        self.specs = specs(input=self.x, weight=stored, bias=self.bias) | {
-            "transpose_weight": transposed
-        }
+        self.inputs = to_paddle(self.x), to_paddle(stored), to_paddle(self.bias)
+        self.specs = specs(input=self.x, weight=stored, bias=self.bias, transpose_weight=transposed)
         self.label = f"{m} x {k} x {n}" + (", [N, K] weight" if transposed else "")
 
     def _products(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -41,7 +39,7 @@ class Linear:
         )
 
     def backward(self) -> Case:
-        (out_grad,) = to_paddle(self.dy)
+        out_grad = to_paddle(self.dy)
         builtin = paddle.nn.functional.linear
         return Case(
             self.label,

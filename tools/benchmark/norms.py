@@ -63,7 +63,7 @@ class Norm:
             normal(width, dtype=parameters, mean=1),
             normal(width, dtype=parameters),
         )
-        self.inputs = to_paddle(self.x, self.scale, self.bias)
+        self.inputs = to_paddle(self.x), to_paddle(self.scale), to_paddle(self.bias)
         self.specs = specs(x=self.x, scale=self.scale, bias=self.bias)
         self.label = f"{rows} x {width}" + {BF16: "", FP32: ", fp32", FP64: ", fp64"}[dtype]
         self.label += ", fp32 parameters" if parameters != dtype else ""
@@ -111,7 +111,7 @@ class Norm:
         return peers
 
     def backward(self, wanted: Sequence[str] | None = None, compiled: bool = False) -> Case:
-        saved = [*ops.layer_norm(*self.inputs)[1:], *to_paddle(self.dy)]
+        saved = (*ops.layer_norm(*self.inputs)[1:], to_paddle(self.dy))
         statistic = (self.x.shape[:1], "float64" if self.x.dtype == FP64 else "float32")
         form = "layer_norm_grad_for_x" if wanted else "layer_norm_grad"
         return Case(
@@ -131,7 +131,7 @@ class Norm:
         name = ("add_" if adds else "") + ("layer_norm" if centered else "rms_norm")
         norm = functional.layer_norm if centered else functional.rms_norm
         residual, sum_grad = normal(2, *self.x.shape)
-        inputs = [*to_paddle(self.x, residual)[: 1 + adds], *self.inputs[1 : 2 + centered]]
+        inputs = [*map(to_paddle, [self.x, residual][: 1 + adds]), *self.inputs[1 : 2 + centered]]
         total = self.x + residual if adds else self.x
         tensors = {"x": self.x, "scale": self.scale} | ({"residual": residual} if adds else {})
         kernel = kernel_for(name, **specs(**tensors))
@@ -158,7 +158,7 @@ class Norm:
         saved = {"out_grad": self.specs["x"], "mean": statistic, "variance": statistic}
         yield Case(
             f"{name} backward, {self.label}",
-            backward_of(call, inputs, *to_paddle(self.dy, sum_grad)[: 1 + adds]),
+            backward_of(call, inputs, *map(to_paddle, [self.dy, sum_grad][: 1 + adds])),
             exact_grads,
             kernel_for("layer_norm_grad", **self.specs, **saved),
             floor=lambda: flat[0] + flat[1],

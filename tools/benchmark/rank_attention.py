@@ -26,14 +26,15 @@ class Attention:
             normal(*shape, dtype=torch.float32)
             for shape in [(rows, d), (max_rank**2 * d, c), (rows, c)]
         )
-        *self.inputs, self.out_grad = to_paddle(self.x, self.table, self.param, self.dy)
+        self.inputs = to_paddle(self.x), to_paddle(self.table), to_paddle(self.param)
+        self.out_grad = to_paddle(self.dy)
         self.input_help = to_torch(ops.rank_attention(*self.inputs, max_rank)[0])
         self.ranks = (
             self.table[:, 0] == torch.arange(1, max_rank + 1, device="cuda")[:, None]
         ).float()
-        self.specs = specs(x=self.x, rank_offset=self.table, rank_param=self.param) | {
-            "max_rank": max_rank
-        }
+        self.specs = specs(
+            x=self.x, rank_offset=self.table, rank_param=self.param, max_rank=max_rank
+        )
         self.label = f"{rows} x {d} x {c}" + (f", R = {max_rank}" if max_rank != 3 else "")
         self.label += ", skewed" if pages else ""
 

@@ -33,14 +33,11 @@ def _case(batch: int, k: int, n: int, method: str) -> Case:
     *tensors, out = (
         None if a is None else _on_gpu(a, batch).tile(n // strip) for a in [*arrays, exact]
     )
-    inputs, quant_method, filled = (
-        to_paddle(*tensors),
-        f"weight_only_{method}",
-        torch.empty_like(out),
-    )
+    inputs = {name: to_paddle(tensor) for name, tensor in zip(NAMES, tensors, strict=True)}
+    quant_method, filled = f"weight_only_{method}", torch.empty_like(out)
     return Case(
         f"{batch} x {k} x {n}, {method}",
-        lambda: [ops.winx_unzip(*inputs, quant_method)],
+        lambda: [ops.winx_unzip(**inputs, quant_method=quant_method)],
         lambda: [out],
         kernel_for(
             "winx_unzip",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import paddle
 import torch
@@ -15,6 +16,7 @@ from paddle_ext import kernel_for, ops, quant
 
 WEIGHTS = [(4096, 4096), (11008, 4096), (8192, 8192)]
 ROWS = [16, 128, 512, 2048, 8192]
+RAGGED_ROWS = [1, 50, 300, 1000, 5000, 20000]
 BLOCK = 2048
 
 
@@ -41,13 +43,13 @@ class Layer:
         self.n, self.k, self.bits = n, k, bits
         algo = f"weight_only_int{bits}"
         self.packed, self.scale = quant.weight_quantize(
-            *to_paddle(normal(k, n) / 50), algo, None, group_size
+            to_paddle(normal(k, n) / 50), algo, None, group_size
         )
         self.dense = to_torch(
             quant.weight_dequantize(self.packed, self.scale, algo, group_size)
         ).T.contiguous()
         self.codes, self.scales = to_torch(self.packed), to_torch(self.scale)
-        self.options = {"weight_dtype": f"int{bits}", "group_size": group_size}
+        self.options: dict[str, Any] = {"weight_dtype": f"int{bits}", "group_size": group_size}
         self.label = f"{n} x {k}, int{bits}" + (
             f", groups of {group_size}" if group_size > 0 else ""
         )
@@ -61,14 +63,8 @@ class Layer:
 
     def case(self, m: int, backward: bool) -> Case:
         x, dy = normal(m, self.k), normal(m, self.n)
-        inputs = (
-            *to_paddle(x),
-            self.packed,
-            None,
-            self.scale,
-            *(to_paddle(dy) if backward else []),
-        )
-        op = ops.weight_only_linear_grad if backward else ops.weight_only_linear
+        inputs = [to_paddle(x), self.packed, None, self.scale, to_paddle(dy)][: 4 + backward]
+        op: Any = ops.weight_only_linear_grad if backward else ops.weight_only_linear
         tensors = specs(
             x=x, weight=self.codes, weight_scale=self.scales, out_grad=dy if backward else None
         )
@@ -93,6 +89,11 @@ def _cases(backward: bool) -> Iterator[Case]:
     for (n, k), bits in itertools.product(WEIGHTS, (4, 8)):
         layer = Layer(n, k, bits)
         yield from (layer.case(m, backward) for m in ROWS)
+    for bits in (4, 8):
+        yield from (Layer(11008, 4096, bits).case(m, backward) for m in RAGGED_ROWS)
+    for bits, group_size in [(4, 64), (8, 128)]:
+        layer = Layer(11008, 4096, bits, group_size)
+        yield from (layer.case(m, backward) for m in ROWS[:-1])
 
 
 def backward() -> Iterator[Case]:

@@ -1,0 +1,57 @@
+"""Exported models hold our ops' names and attributes, so these must never change."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+
+from paddle_ext import functional
+from paddle_ext._native import native
+
+HERE = Path(__file__).parent
+
+
+def signatures():
+    for name in native().op_names():
+        op = native().find_op(name)
+        parts = [", ".join(names) for names in (op.inputs, op.attrs, op.outputs)]
+        yield "{}({}; {}) -> {}".format(name, *parts)
+
+
+def test_registered_ops_keep_their_signatures():
+    assert native().OP_PREFIX == "static_op_paddle_ext_"
+    assert sorted(signatures()) == (HERE / "registered_ops.txt").read_text().splitlines()
+
+
+class Model(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.weight = self.create_parameter([8, 4])
+        self.scale = self.create_parameter([8])
+
+    def forward(self, x):
+        return functional.linear(
+            functional.layer_norm(x, 8, self.scale, epsilon=1e-4 / 3), self.weight
+        )
+
+
+LOAD = """
+import sys, numpy, paddle, paddle_ext
+paddle.set_device("cpu")
+paddle_ext.load()
+folder = sys.argv[1]
+out = paddle.jit.load(folder + "/model")(paddle.to_tensor(numpy.load(folder + "/x.npy")))
+numpy.save(folder + "/out.npy", out.numpy())
+"""
+
+
+def test_a_saved_model_runs_in_a_new_process(tmp_path):
+    paddle.set_device("cpu")
+    model, x = Model(), np.random.default_rng(0).normal(0, 0.01, (5, 8)).astype("float32")
+    expected = model(paddle.to_tensor(x)).numpy()
+    np.save(tmp_path / "x.npy", x)
+    paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([-1, 8])])
+    subprocess.run([sys.executable, "-c", LOAD, tmp_path], cwd=HERE.parent, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), expected)
