@@ -60,7 +60,7 @@ class TestLinear(OpTest):
             self.compare(*self.sample((50001, k), n, "bfloat16"))
 
     def test_wide_layers(self):
-        for m, k, n in [(4096, 768, 768), (2050, 776, 1032), (512, 1024, 1024), (4097, 264, 40)]:
+        for m, k, n in [(8192, 768, 768), (5200, 760, 1144), (512, 1024, 1024), (4097, 264, 40)]:
             for dtype in HALVES:
                 self.compare(*self.sample((m, k), n, dtype))
 

@@ -101,7 +101,7 @@ def test_weight_only_products_are_fused_until_the_crossover():
     assert weight_only(16, Gpu(120, 170, 99 * 1024)) == "fused, mma.sync, 16 tokens"
 
 
-def test_narrow_linear_layers_take_one_pass():
+def test_linear_gradients_are_fused_where_that_wins():
     def kernel(k, n, dtype="bfloat16", gpu=H100):
         shapes = {"input": [65536, k], "weight": [k, n], "bias": [n], "out_grad": [65536, n]}
         return kernel_for(
@@ -109,6 +109,8 @@ def test_narrow_linear_layers_take_one_pass():
         ).name
 
     assert kernel(64, 64) == kernel(256, 256) == "one pass, wgmma"
+    assert kernel(768, 3072) == kernel(760, 1144) == "cuBLASLt, weight and bias in one pass"
+    assert kernel(4096, 4096) == "cuBLASLt, column sum"
     others = [kernel(264, 256), kernel(64, 60), kernel(64, 64, "float32"), kernel(64, 64, gpu=A100)]
     assert all(name.startswith("cuBLASLt") for name in others)
 

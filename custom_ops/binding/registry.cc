@@ -71,7 +71,8 @@ void Kernel(const Op& op, paddle::CustomOpKernelContext* context) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     // Paddle makes no room for the gradient of an absent input.
     const auto [first, end] = context->OutputRangeAt(i);
-    if (first != end && op.InPlaceOf(i) < 0) paddle::AssignTensorImpl(outputs[i], context->MutableOutputAt(first));
+    if (first != end && op.InPlaceOf(i) < 0)
+      paddle::AssignTensorImpl(outputs[i], context->MutableOutputAt(first));
   }
 }
 

@@ -1,9 +1,10 @@
 // out[c] = sum over r of matrix[r, c], for a row-major matrix.
 //
-// The first kernel gives each block a tile of columns and every `slabs`-th group of rows; its
-// threads stand `lanes` across and the rest down. The second adds the blocks' partial rows.
+// Each block takes a tile of columns and every `slabs`-th group of rows; its
+// threads stand `lanes` across and the rest down. A second kernel adds the blocks' partial rows.
 #include "common/column_sum.h"
 #include "common/launch.cuh"
+#include "common/partial_sums.h"
 #include "common/ptx.cuh"
 #include "common/vector.cuh"
 
@@ -52,45 +53,7 @@ __global__ void __launch_bounds__(kColumnSumThreads, 2)
   }
 }
 
-// A warp covers 32 columns, and the block's warps take the partial rows in turn.
-template <typename A>
-__global__ void SumPartials(PartialSums sums) {
-  constexpr int kInFlight = 9;  // With 16 warps, one round covers a row from each of 132 SMs.
-  __shared__ A warp_totals[kColumnSumThreads / kWarp][kWarp];
-  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, lane = threadIdx.x % kWarp;
-  const int64_t stride = sums.width[0] + sums.width[1], index = int64_t{blockIdx.x} * kWarp + lane;
-  const bool second = index >= sums.width[0];
-  void* out = index >= stride ? nullptr : second ? sums.out[1] : sums.out[0];
-  WaitForPreviousKernel();
-
-  A total = 0;
-  for (int64_t first = warp; out && first < sums.count; first += kInFlight * warps) {
-    A values[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int64_t row = first + i * warps;
-      values[i] = row < sums.count ? static_cast<const A*>(sums.partials)[row * stride + index] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) total += values[i];
-  }
-  warp_totals[warp][lane] = total;
-  __syncthreads();
-  if (warp > 0 || !out) return;
-  for (int other = 1; other < warps; ++other) total += warp_totals[other][lane];
-  const int64_t column = second ? index - sums.width[0] : index;
-  StoreAs(sums.dtype, out, column, sums.accumulate ? total + LoadAs<A>(sums.dtype, out, column) : total);
-}
-
 }  // namespace
-
-Status Launch(const PartialSums& sums, const Queue& queue) {
-  const int warps = Clamp(CeilDiv(sums.count, 9), 1, kColumnSumThreads / kWarp);
-  const Grid grid{CeilDiv(sums.width[0] + sums.width[1], kWarp), warps * kWarp, 0, 1, Start::kEarly};
-  return DispatchWide(AccumulatorOf(sums.dtype), [&](auto type) {
-    return LaunchKernel(SumPartials<decltype(type)>, grid, queue, sums);
-  });
-}
 
 Status Launch(const ColumnSum& sum, const Queue& queue) {
   const ColumnSumPlan plan = Plan(sum, queue.gpu);
@@ -101,8 +64,8 @@ Status Launch(const ColumnSum& sum, const Queue& queue) {
                           sum, plan, static_cast<Acc<T>*>(queue.workspace));
     });
   }));
-  return Launch(PartialSums{sum.out_dtype, plan.slabs, queue.workspace, {sum.width}, {sum.out}, sum.accumulate},
-                queue);
+  const PartialRun slabs{queue.workspace, plan.slabs, sum.width, sum.width, sum.out, sum.accumulate ? sum.out : nullptr};
+  return Launch(PartialSums{sum.out_dtype, {slabs}}, queue);
 }
 
 }  // namespace paddle_ext

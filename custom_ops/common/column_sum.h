@@ -40,17 +40,4 @@ inline Choice Choose(const ColumnSum& sum, const Gpu& gpu) {
 void RunOnCpu(const ColumnSum& sum);
 Status Launch(const ColumnSum& sum, const Queue& queue);
 
-// The last step of a split sum. Each of the `count` rows of `partials` is two runs side by side, in
-// the accumulator type of `dtype`. Each run's total goes to its `out`, unless that is null.
-struct PartialSums {
-  Dtype dtype;
-  int64_t count;
-  const void* partials;
-  int64_t width[2];
-  void* out[2];
-  bool accumulate = false;
-};
-
-Status Launch(const PartialSums& sums, const Queue& queue);
-
 }  // namespace paddle_ext

@@ -106,7 +106,8 @@ void Multiply(const Gemm& gemm) {
     T* out = static_cast<T*>(gemm.out);
     if (gemm.bias || (gemm.k == 0 && !gemm.accumulate)) FillWithBias<T>(gemm, out, gemm.out_stride);
     if (gemm.k == 0) return;
-    Blas<T>(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.bias || gemm.accumulate, out, gemm.out_stride);
+    Blas<T>(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.bias || gemm.accumulate, out,
+            gemm.out_stride);
   }
 }
 

@@ -20,7 +20,8 @@ DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
 // whose depth runs down the rows continues sideways in boxes that are `box_bytes` apart.
 DEVICE uint64_t SwizzledDescriptor(uint32_t address, uint32_t box_bytes = 16) {
   constexpr uint32_t kGroupBytes = 1024, kSwizzle128 = 1u << 30;
-  return BitCast<uint64_t>(uint2{(address & 0x3ffff) >> 4 | box_bytes << 12, kGroupBytes >> 4 | kSwizzle128});
+  return BitCast<uint64_t>(
+      uint2{(address & 0x3ffff) >> 4 | box_bytes << 12, kGroupBytes >> 4 | kSwizzle128});
 }
 
 // After writing registers that a Wgmma will read.
@@ -61,17 +62,18 @@ DEVICE void GiveUpRegisters() {
 #define REGISTERS_88 REGISTERS_64 \
   ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75" \
   ", %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
-#define REGISTERS_128 REGISTERS_88 \
-  ", %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99" \
-  ", %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
-  ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123" \
-  ", %124, %125, %126, %127"
+#define REGISTERS_96 REGISTERS_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define REGISTERS_128 REGISTERS_96 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107" \
+  ", %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119" \
+  ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define OPERANDS_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define OPERANDS_8(i) OPERANDS_4(i), OPERANDS_4(i + 4)
 #define OPERANDS_16(i) OPERANDS_8(i), OPERANDS_8(i + 8)
 #define OPERANDS_32(i) OPERANDS_16(i), OPERANDS_16(i + 16)
 #define OPERANDS_64(i) OPERANDS_32(i), OPERANDS_32(i + 32)
 #define OPERANDS_88(i) OPERANDS_64(i), OPERANDS_16(i + 64), OPERANDS_8(i + 80)
+#define OPERANDS_96(i) OPERANDS_64(i), OPERANDS_32(i + 64)
 #define OPERANDS_128(i) OPERANDS_64(i), OPERANDS_64(i + 64)
 #define WGMMA_AS(type, n, count, rest, ...)                                                      \
   SM90A_ASM("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                      \
@@ -102,6 +104,7 @@ DEVICE void WgmmaShared(float (&c)[kCount], uint64_t a, uint64_t b) {
 #define INPUTS "l"(a), "l"(b), "n"(int{kDownA}), "n"(int{kDownB})
   WGMMA(64, 32, "%32, %33, 1, 1, 1, %34, %35", INPUTS)
   WGMMA(128, 64, "%64, %65, 1, 1, 1, %66, %67", INPUTS)
+  WGMMA(192, 96, "%96, %97, 1, 1, 1, %98, %99", INPUTS)
   WGMMA(256, 128, "%128, %129, 1, 1, 1, %130, %131", INPUTS)
 #undef INPUTS
 }

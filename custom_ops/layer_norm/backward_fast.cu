@@ -8,7 +8,6 @@
 //
 // The stride is a multiple of the vector size where the width is not, so that all of a team's rows
 // have the same shift (window.cuh).
-#include "common/column_sum.h"
 #include "common/tune.h"
 #include "layer_norm/team.cuh"
 #include "layer_norm/window.cuh"
@@ -200,12 +199,7 @@ Status LaunchFast(const LayerNormGrad& norm, const Queue& queue) {
     return LaunchKernel(kernel, GridOf(plan, plan.clusters, plan.shared_bytes), queue, norm, plan,
                         stride, static_cast<Acc<T>*>(queue.workspace), Tune("BM", 1));
   }));
-  if (!norm.wants_params()) return {};
-  return Launch(PartialSums{norm.param_dtype,
-                            plan.clusters,
-                            queue.workspace, {norm.width, norm.width},
-                            {norm.scale_grad, norm.bias_grad}},
-                queue);
+  return AddPartials(norm, queue.workspace, plan.clusters, queue);
 }
 
 }  // namespace paddle_ext

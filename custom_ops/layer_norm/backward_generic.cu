@@ -3,7 +3,6 @@
 // The first kernel gives each row a team, which finds rowmean(g) and rowmean(g * normalized). In
 // the second a thread owns N columns and every `slabs`-th row: it writes x_grad and keeps the
 // parameter sums, one partial row for each slab. Rows go in batches, which bounds the workspace.
-#include "common/column_sum.h"
 #include "layer_norm/team.cuh"
 
 namespace paddle_ext {
@@ -107,12 +106,7 @@ Status LaunchGeneric(const LayerNormGrad& norm, const Queue& queue) {
     return DispatchVectorSize<T>(
         norm.width, [&](auto size) { return LaunchBatches<T, size()>(norm, plan, queue); });
   }));
-  if (!norm.wants_params()) return {};
-  return Launch(PartialSums{norm.param_dtype,
-                            plan.slabs,
-                            plan.partials, {norm.width, norm.width},
-                            {norm.scale_grad, norm.bias_grad}},
-                queue);
+  return AddPartials(norm, plan.partials, plan.slabs, queue);
 }
 
 }  // namespace paddle_ext

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/launch.cuh"
+#include "common/partial_sums.h"
 #include "common/ptx.cuh"
 #include "common/vector.cuh"
 #include "layer_norm/layer_norm.h"
@@ -15,6 +16,14 @@ struct alignas(2 * sizeof(A)) Pair {
 
 inline Grid GridOf(const Teams& teams, int64_t clusters, int shared_bytes = 0) {
   return {clusters * teams.cluster, teams.threads(), shared_bytes, teams.cluster};
+}
+
+// Finishes the parameter gradients from `count` partial rows of [scale or bias][width].
+inline Status AddPartials(const LayerNormGrad& norm, const void* partials, int64_t count, const Queue& queue) {
+  const void* second = Advance(partials, norm.width, AccumulatorOf(norm.dtype));
+  const PartialRun scale{partials, count, 2 * norm.width, norm.width, norm.scale_grad};
+  const PartialRun bias{second, count, 2 * norm.width, norm.width, norm.bias_grad};
+  return Launch(PartialSums{norm.param_dtype, {scale, bias}}, queue);
 }
 
 // Every thread of the cluster constructs one, and all call Sum() equally often. With kOwnBarrier

@@ -37,7 +37,8 @@ void Run(const Call& call) {
   weight.out_dtype = out.dtype;
   weight.accumulate = call["dweight"].present;
   call.Execute(LinearParamGrad{
-      weight, {x.dtype, m, n, dout.data, call["dbias_out"].data, out.dtype, call["dbias"].present}});
+      weight,
+      {x.dtype, m, n, dout.data, call["dbias_out"].data, out.dtype, call["dbias"].present}});
 }
 
 // Paddle's in-place outputs cannot well be optional, so the name says what becomes of each
@@ -46,8 +47,11 @@ void Run(const Call& call) {
 const bool kRegistered = [] {
   for (const std::string weight : {"set", "add"}) {
     for (const std::string bias : {"no", "set", "add"}) {
-      Op op{"linear_param_grad_add", {{"x"}, {"dout"}}, {"dweight_out"},
-            {{"multi_precision", AttrType::kBool}}, {InferShapes, InferDtypes, Run}};
+      Op op{"linear_param_grad_add",
+            {{"x"}, {"dout"}},
+            {"dweight_out"},
+            {{"multi_precision", AttrType::kBool}},
+            {InferShapes, InferDtypes, Run}};
       if (bias != "no") op.outputs.push_back("dbias_out");
       if (weight == "add") op.inputs.push_back({"dweight", false, "dweight_out"});
       if (bias == "add") op.inputs.push_back({"dbias", false, "dbias_out"});

@@ -1,12 +1,31 @@
 #include "common/tune.h"
-#include "linear/linear.h"
+#include "common/partial_sums.h"
+#include "linear/plan.h"
 
 namespace paddle_ext {
+namespace {
+
+Status LaunchFused(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue) {
+  if (plan.kernel == LinearKernel::kNarrow) {
+    RETURN_IF_ERROR(LaunchNarrow(linear, plan, queue));
+  } else {
+    if (linear.input_grad) RETURN_IF_ERROR(Launch(linear.InputGrad(), queue));
+    RETURN_IF_ERROR(LaunchParamGrad(linear, plan, queue));
+  }
+  const int64_t size = linear.k * linear.n;
+  const PartialRun weight{plan.weight_sums, plan.slabs, size, size, linear.weight_grad};
+  const PartialRun bias{plan.bias_sums, plan.slabs * plan.tiles_k, linear.n, linear.n, linear.bias_grad};
+  return Launch(PartialSums{linear.dtype, {weight, bias}}, queue);
+}
+
+}  // namespace
 
 Status Launch(const Linear& linear, const Queue& queue) { return Launch(linear.Out(), queue); }
 
 Status Launch(const LinearGrad& linear, const Queue& queue) {
-  if (const NarrowPlan plan = PlanNarrow(linear, queue.gpu); plan.slabs) return LaunchNarrow(linear, plan, queue);
+  Arena arena(queue.workspace);
+  const LinearPlan plan = Plan(linear, queue.gpu, arena);
+  if (plan.kernel != LinearKernel::kSteps) return LaunchFused(linear, plan, queue);
   const int mode = Tune("LM", 0);
   if (mode) {
     Gemm w = linear.WeightGrad();

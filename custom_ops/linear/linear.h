@@ -60,16 +60,6 @@ struct LinearParamGrad {
   ColumnSum bias;  // Its out is null without a bias.
 };
 
-inline constexpr int kNarrowRows = 64, kNarrowDepth = 128;
-
-// The one-pass kernel's blocks: `tiles` along k, by `slabs` of rows. No slabs where it is not used.
-struct NarrowPlan {
-  int tiles, slabs;
-};
-
-NarrowPlan PlanNarrow(const LinearGrad& linear, const Gpu& gpu);
-Status LaunchNarrow(const LinearGrad& linear, const NarrowPlan& plan, const Queue& queue);
-
 Choice Choose(const LinearGrad& linear, const Gpu& gpu);
 Choice Choose(const LinearParamGrad& grad, const Gpu& gpu);
 

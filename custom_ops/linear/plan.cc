@@ -1,6 +1,6 @@
-// The choice of kernels for a linear layer's gradients. Pure functions of sizes and the GPU.
+#include "linear/plan.h"
+
 #include "common/tune.h"
-#include "linear/linear.h"
 
 namespace paddle_ext {
 namespace {
@@ -11,23 +11,50 @@ Choice ChooseSteps(bool multiplies, const ColumnSum& bias, const Gpu& gpu) {
   return {bias.out ? "cuBLASLt, column sum" : "cuBLASLt", Max(sums, kGemmWorkspaceBytes)};
 }
 
+// TMA needs rows of whole 16-byte vectors, and counts rows in 32 bits.
+bool CanFuse(const LinearGrad& linear, const Gpu& gpu) {
+  return gpu.arch == 90 && SizeOf(linear.dtype) == 2 && linear.weight_grad && linear.k > 0 &&
+         linear.k % 8 == 0 && linear.n % 8 == 0 && linear.m < 1 << 30 && !(linear.bias_grad && linear.scalar_bias);
+}
+
+LinearPlan Tiled(LinearKernel kernel, int tile_k, int tile_n, const LinearGrad& linear, const Gpu& gpu) {
+  const int tiles_k = CeilDiv(linear.k, tile_k), tiles_n = CeilDiv(linear.n, tile_n);
+  const int slabs = Clamp(gpu.sm_count / tiles_k / tiles_n, 1, CeilDiv(linear.m, 2 * kBoxSide));
+  return {kernel, tiles_k, tiles_n, slabs};
+}
+
+LinearPlan ChooseKernel(const LinearGrad& linear, const Gpu& gpu) {
+  if (!CanFuse(linear, gpu) || Tune("LM", 0)) return {LinearKernel::kSteps};
+  if (linear.input_grad && Max(linear.k, linear.n) <= kNarrowWidth) {
+    return Tiled(LinearKernel::kNarrow, kNarrowTile, kNarrowWidth, linear, gpu);
+  }
+  // A pass for the bias adds about 300 / k to the time of W_grad. One wave of our tiles must waste
+  // less than that, and have the rows to pay for its partial sums.
+  const LinearPlan plan = Tiled(LinearKernel::kParamGrad, kParamTile, kParamTile, linear, gpu);
+  const double use = 1.0 * linear.k * linear.n * plan.slabs / (gpu.sm_count * kParamTile * kParamTile);
+  const bool wins = linear.bias_grad && plan.blocks() <= gpu.sm_count && use * (1 + 300.0 / linear.k) > 1 && linear.m >= 1024 * plan.slabs;
+  return Tune("LP", wins) ? plan : LinearPlan{LinearKernel::kSteps};
+}
+
 }  // namespace
 
-NarrowPlan PlanNarrow(const LinearGrad& linear, const Gpu& gpu) {
-  const bool wanted = linear.input_grad && linear.weight_grad && !(linear.bias_grad && linear.scalar_bias);
-  const auto fits = [](int64_t size) { return size > 0 && size <= 256 && size % 8 == 0; };
-  const bool suits = SizeOf(linear.dtype) == 2 && fits(linear.k) && fits(linear.n) && linear.m < 1 << 30;
-  if (gpu.arch != 90 || !wanted || !suits || Tune("LM", 0)) return {};
-  // A slab's partial sums cost about as much as a few steps.
-  const int tiles = CeilDiv(linear.k, kNarrowDepth);
-  return {tiles, static_cast<int>(Clamp(gpu.sm_count / tiles, 1, CeilDiv(linear.m, 2 * kNarrowRows)))};
+LinearPlan Plan(const LinearGrad& linear, const Gpu& gpu, Arena& arena) {
+  LinearPlan plan = ChooseKernel(linear, gpu);
+  plan.weight_sums = arena.Take<float>(plan.slabs * linear.k * linear.n);
+  plan.bias_sums = arena.Take<float>(plan.slabs * plan.tiles_k * linear.n);
+  return plan;
 }
 
 Choice Choose(const LinearGrad& linear, const Gpu& gpu) {
-  if (const int64_t slabs = PlanNarrow(linear, gpu).slabs) {
-    return {"one pass, wgmma", slabs * (linear.k + 1) * linear.n * SizeOf(Dtype::kFloat32)};
+  Arena arena;
+  switch (Plan(linear, gpu, arena).kernel) {
+    case LinearKernel::kNarrow:
+      return {"one pass, wgmma", arena.bytes()};
+    case LinearKernel::kParamGrad:
+      return {"cuBLASLt, weight and bias in one pass", Max(arena.bytes(), kGemmWorkspaceBytes)};
+    default:
+      return ChooseSteps(linear.input_grad || linear.weight_grad, linear.BiasGrad(), gpu);
   }
-  return ChooseSteps(linear.input_grad || linear.weight_grad, linear.BiasGrad(), gpu);
 }
 
 Choice Choose(const LinearParamGrad& grad, const Gpu& gpu) { return ChooseSteps(true, grad.bias, gpu); }

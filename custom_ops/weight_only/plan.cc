@@ -13,16 +13,19 @@ int64_t PartialBytes(const WeightOnlyGemm& gemm, int splits) {
 }
 
 // A model of a plan's time in SM cycles, fitted on Hopper. Only its ordering of plans matters.
-int64_t Cycles(const WeightOnlyGemm& gemm, const Gpu& gpu, const FusedTile& tile, const WeightOnlyPlan& plan) {
+int64_t Cycles(const WeightOnlyGemm& gemm, const Gpu& gpu, const FusedTile& tile,
+               const WeightOnlyPlan& plan) {
   constexpr int kDecode = 64, kStartAndStore = 1500, kSecondKernel = 3500, kBytesPerCycle = 1250;
   const int64_t slices = CeilDiv(plan.steps, plan.splits) * tile.depth / 16;
   const int64_t part = slices * (tile.tokens + kDecode) + kStartAndStore + 12 * tile.tokens;
-  const int64_t adding = plan.splits > 1 ? kSecondKernel + PartialBytes(gemm, plan.splits) / kBytesPerCycle : 0;
+  const int64_t adding =
+      plan.splits > 1 ? kSecondKernel + PartialBytes(gemm, plan.splits) / kBytesPerCycle : 0;
   return CeilDiv(plan.parts(), gpu.sm_count) * part + adding;
 }
 
 template <int kCount>
-WeightOnlyPlan Fastest(const WeightOnlyGemm& gemm, const Gpu& gpu, WeightOnlyKernel kernel, const FusedTile (&tiles)[kCount]) {
+WeightOnlyPlan Fastest(const WeightOnlyGemm& gemm, const Gpu& gpu, WeightOnlyKernel kernel,
+                       const FusedTile (&tiles)[kCount]) {
   WeightOnlyPlan best{};
   int64_t fewest = INT64_MAX;
   const int forced = Tune("WT", -1), forced_splits = Tune("WS", 0);
@@ -31,7 +34,9 @@ WeightOnlyPlan Fastest(const WeightOnlyGemm& gemm, const Gpu& gpu, WeightOnlyKer
     const FusedTile& tile = tiles[index];
     const int across = CeilDiv(gemm.width(), tile.columns()), down = CeilDiv(gemm.m, tile.tokens);
     const int steps = CeilDiv(gemm.depth(), tile.depth);
-    for (int splits = 1; splits <= Min(steps, kMaxSplits) && PartialBytes(gemm, splits) <= kMaxScratchBytes; ++splits) {
+    for (int splits = 1;
+         splits <= Min(steps, kMaxSplits) && PartialBytes(gemm, splits) <= kMaxScratchBytes;
+         ++splits) {
       if (forced_splits && splits != forced_splits) continue;
       const WeightOnlyPlan plan{kernel, index, across, down, splits, steps, Tune("WM", 0)};
       const int64_t cycles = Cycles(gemm, gpu, tile, plan);
@@ -46,14 +51,17 @@ WeightOnlyPlan Fastest(const WeightOnlyGemm& gemm, const Gpu& gpu, WeightOnlyKer
 WeightOnlyPlan Plan(const WeightOnlyGemm& gemm, const Gpu& gpu) {
   // The fused kernels count in 32 bits, and cuBLAS in 64.
   constexpr int64_t kMaxSide = 1 << 24;
-  const bool countable = gemm.depth() > 0 && gemm.depth() <= kMaxSide && gemm.width() <= kMaxSide && gemm.m <= kMaxSide && gemm.m * gemm.width() <= kMaxSide << 10;
+  const bool countable = gemm.depth() > 0 && gemm.depth() <= kMaxSide && gemm.width() <= kMaxSide &&
+                         gemm.m <= kMaxSide && gemm.m * gemm.width() <= kMaxSide << 10;
   // Dequantizing costs about as much as multiplying 330 rows. Past these counts that is less than
   // the fused kernels lose to cuBLAS.
   const int k = Tune("WK", -1);
-  if (k == 2 || (k < 0 && countable && gpu.arch == 90 && gemm.m <= (gemm.weight.bits == 4 ? 16384 : 8192))) {
+  if (k == 2 ||
+      (k < 0 && countable && gpu.arch == 90 && gemm.m <= (gemm.weight.bits == 4 ? 16384 : 8192))) {
     return Fastest(gemm, gpu, WeightOnlyKernel::kWgmma, kWgmmaTiles);
   }
-  if (k == 1 || (k < 0 && countable && gemm.m <= 256)) return Fastest(gemm, gpu, WeightOnlyKernel::kMma, kMmaTiles);
+  if (k == 1 || (k < 0 && countable && gemm.m <= 256))
+    return Fastest(gemm, gpu, WeightOnlyKernel::kMma, kMmaTiles);
   return {WeightOnlyKernel::kPanels};
 }
 
@@ -71,7 +79,8 @@ Choice Choose(const WeightOnlyGemm& gemm, const Gpu& gpu) {
     return {"dequantize, cuBLASLt", kGemmWorkspaceBytes + PanelWidth(gemm) * gemm.depth() * 2};
   }
   const bool mma = plan.kernel == WeightOnlyKernel::kMma;
-  return {(mma ? kMmaTiles[plan.tile] : kWgmmaTiles[plan.tile]).name, PartialBytes(gemm, plan.splits)};
+  return {(mma ? kMmaTiles[plan.tile] : kWgmmaTiles[plan.tile]).name,
+          PartialBytes(gemm, plan.splits)};
 }
 
 }  // namespace paddle_ext

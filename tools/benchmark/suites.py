@@ -26,6 +26,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "linear_v2": linear.forward,
     "weight_only_linear_grad": weight_only.backward,
     "weight_only_linear": weight_only.forward,
+    "weight_only_peers": weight_only.peers,
 }
 
 

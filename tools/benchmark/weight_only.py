@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import paddle
@@ -83,6 +85,37 @@ class Layer:
             peers={"upstream's steps": lambda: product(self._dequantized())},
             builtin=(lambda: lambda: builtin(*inputs, f"int{self.bits}")) if has_builtin else None,
         )
+
+
+def _humming(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
+    from humming.layer import HummingLayer
+
+    config = {"dtype": "int4", "group_size": layer.options["group_size"]}
+    peer = HummingLayer(shape_n=layer.n, shape_k=layer.k, weight_config=config, torch_dtype=torch.bfloat16).cuda()
+    peer.load_from_unquantized(layer.dense)
+    peer.transform()
+    return peer
+
+
+def _torchao(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
+    from torchao.prototype.hqq import triton_mixed_mm
+
+    codes = layer.codes.view(torch.uint8).view(layer.k // 2, layer.n)
+    zeros, group_size = -8 * layer.scales, layer.options["group_size"]
+    return lambda dy: triton_mixed_mm(dy, codes, layer.scales, zeros, group_size, transposed=True)
+
+
+def peers() -> Iterator[Case]:
+    """Other fused kernels, each on its own layout of a weight of the same size."""
+    layer = Layer(11008, 4096, 4, 128)
+    for name, make, backward in [("Humming", _humming, False), ("torchao", _torchao, True)]:
+        peer = make(layer) if importlib.util.find_spec(name.lower()) else None
+        for m in ROWS[:-1]:
+            case = layer.case(m, backward)
+            case.shape = f"{'backward' if backward else 'forward'}, {case.shape}"
+            if peer:
+                case.peers[name] = functools.partial(peer, normal(m, layer.n if backward else layer.k))
+            yield case
 
 
 def _cases(backward: bool) -> Iterator[Case]:
