@@ -39,7 +39,16 @@ class TestLinear(OpTest):
         self.compare(*self.sample((128, 4096), 7168, "float32"))
 
     def test_bias_sums_around_their_tiles(self):
-        for m, n in [(1, 8), (63, 24), (65, 256), (1000, 264), (20001, 8), (3000, 33), (600, 1032)]:
+        for m, n in [
+            (1, 8),
+            (63, 24),
+            (65, 256),
+            (1024, 264),
+            (1025, 264),
+            (20001, 8),
+            (3000, 33),
+            (600, 1032),
+        ]:
             for dtype in FLOATS[1:]:
                 self.compare(*self.sample((m, 16), n, dtype))
 

@@ -40,7 +40,9 @@ class TestParamGradAdd(OpTest):
                     self.assertIsNone(results[1])
 
     def test_main_grad_gathers_micro_batches(self):
-        for dtype, (m, k, n) in itertools.product(HALVES, [(700, 520, 264), (33, 7, 9), (0, 8, 8)]):
+        for dtype, (m, k, n) in itertools.product(
+            HALVES, [(700, 520, 264), (3000, 16, 40), (33, 7, 9), (0, 8, 8)]
+        ):
             x, dout = self.normal((3, m, k), dtype), self.normal((3, m, n), dtype)
             starts = [self.normal((k, n)), self.normal(n)]
             main_grads = self.tensors(*starts)

@@ -1,7 +1,8 @@
 // out[c] = sum over r of matrix[r, c], for a row-major matrix.
 //
 // Each block takes a tile of columns and every `slabs`-th group of rows; its
-// threads stand `lanes` across and the rest down. A second kernel adds the blocks' partial rows.
+// threads stand `lanes` across and the rest down. With several slabs, a second kernel adds their
+// sums.
 #include "common/column_sum.h"
 #include "common/launch.cuh"
 #include "common/partial_sums.h"
@@ -46,10 +47,15 @@ __global__ void __launch_bounds__(kColumnSumThreads, 2)
     warp_totals[threadIdx.x / kWarp][threadIdx.x % kWarp * N + i] = totals[i];
   }
   __syncthreads();
-  if (threadIdx.x < Min(plan.lanes * N, sum.width - first_column)) {
-    Acc<T> total = 0;
-    for (int warp = 0; warp < kWarps; ++warp) total += warp_totals[warp][threadIdx.x];
-    partials[slab * sum.width + first_column + threadIdx.x] = total;
+  const int64_t own = first_column + threadIdx.x;
+  if (threadIdx.x >= plan.lanes * N || own >= sum.width) return;
+  Acc<T> total = 0;
+  for (int warp = 0; warp < kWarps; ++warp) total += warp_totals[warp][threadIdx.x];
+  if (plan.slabs > 1) {
+    partials[slab * sum.width + own] = total;
+  } else {
+    if (sum.accumulate) total += LoadAs<Acc<T>>(sum.out_dtype, sum.out, own);
+    StoreAs(sum.out_dtype, sum.out, own, total);
   }
 }
 
@@ -64,7 +70,9 @@ Status Launch(const ColumnSum& sum, const Queue& queue) {
                           sum, plan, static_cast<Acc<T>*>(queue.workspace));
     });
   }));
-  const PartialRun slabs{queue.workspace, plan.slabs, sum.width, sum.width, sum.out, sum.accumulate ? sum.out : nullptr};
+  if (plan.slabs == 1) return {};
+  const PartialRun slabs{queue.workspace, plan.slabs, sum.width,
+                         sum.width,       sum.out,    sum.accumulate ? sum.out : nullptr};
   return Launch(PartialSums{sum.out_dtype, {slabs}}, queue);
 }
 

@@ -15,7 +15,7 @@ struct ColumnSum {
   bool accumulate = false;  // Adds to what out holds.
 };
 
-// A block sums one slab of rows over `lanes` accesses of columns, and writes a row of partials.
+// A block sums one slab of rows over `lanes` accesses of columns.
 struct ColumnSumPlan {
   int lanes;
   int64_t tiles, slabs, workspace_bytes;
@@ -26,11 +26,14 @@ inline constexpr int kColumnSumThreads = 512;
 inline ColumnSumPlan Plan(const ColumnSum& sum, const Gpu& gpu) {
   const int vector = kVectorBytes / SizeOf(sum.dtype);
   const int64_t accesses = sum.width % vector == 0 ? sum.width / vector : sum.width;
-  const int lanes = Min(NextPowerOfTwo(accesses), kWarp);
+  // A short matrix is bound by launches. In narrow tiles it fills enough SMs to need only one.
+  const bool is_short = sum.rows <= 1024;
+  const int lanes = Min(NextPowerOfTwo(accesses), is_short ? 4 : kWarp);
   const int64_t tiles = Max(CeilDiv(accesses, lanes), 1);
-  const int64_t useful_slabs = CeilDiv(sum.rows, 4 * kColumnSumThreads / lanes);
+  const int64_t useful_slabs = is_short ? 1 : CeilDiv(sum.rows, 4 * kColumnSumThreads / lanes);
   const int64_t slabs = Clamp(2 * gpu.sm_count / tiles, 1, useful_slabs);
-  return {lanes, tiles, slabs, slabs * sum.width * SizeOf(AccumulatorOf(sum.dtype))};
+  return {lanes, tiles, slabs,
+          slabs > 1 ? slabs * sum.width * SizeOf(AccumulatorOf(sum.dtype)) : 0};
 }
 
 inline Choice Choose(const ColumnSum& sum, const Gpu& gpu) {

@@ -24,8 +24,6 @@ struct Gemm {
   bool allow_tf32 = false;
   Dtype out_dtype = dtype;  // Or float32 for 16-bit operands, without a bias.
   bool accumulate = false;  // Adds to what out holds, instead of a bias.
-  void* bgrad = nullptr;
-  int bside = 0;
 };
 
 inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;

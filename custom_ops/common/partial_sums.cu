@@ -22,18 +22,22 @@ __global__ void __launch_bounds__(kThreads, 8) AddPartials(Job first, Job second
   const bool is_second = blockIdx.x >= first.blocks;
   const Job job = is_second ? second : first;
   const int across = kThreads / job.down, level = threadIdx.x / across;
-  const int64_t column = (int64_t{blockIdx.x - is_second * first.blocks} * across + threadIdx.x % across) * N;
+  const int64_t column =
+      (int64_t{blockIdx.x - is_second * first.blocks} * across + threadIdx.x % across) * N;
   const int count = column < job.width ? job.count : 0;
   const Acc<T>* partials = static_cast<const Acc<T>*>(job.partials) + column;
   Sums total{};
-  const auto add = [&](const auto& values) { total = Sums::From([&](int i) { return total[i] + values[i]; }); };
+  const auto add = [&](const auto& values) {
+    total = Sums::From([&](int i) { return total[i] + values[i]; });
+  };
   WaitForPreviousKernel();
 
   for (int row = level; row < count; row += kInFlight * job.down) {
     Sums rows[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (row + i * job.down < count) rows[i] = Sums::Load(partials + (row + i * job.down) * job.stride);
+      if (row + i * job.down < count)
+        rows[i] = Sums::Load(partials + (row + i * job.down) * job.stride);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) add(rows[i]);

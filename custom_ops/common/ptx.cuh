@@ -28,10 +28,6 @@ DEVICE void CopyAsync(void* to, const void* from, int valid_bytes) {
   }
 }
 
-DEVICE void PrefetchToL2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are in flight.

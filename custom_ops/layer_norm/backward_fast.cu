@@ -8,7 +8,6 @@
 //
 // The stride is a multiple of the vector size where the width is not, so that all of a team's rows
 // have the same shift (window.cuh).
-#include "common/tune.h"
 #include "layer_norm/team.cuh"
 #include "layer_norm/window.cuh"
 
@@ -61,7 +60,7 @@ DEVICE void WritePartials(const Vector<Acc<T>, kVectorSize<T>> (&sums)[2][kBackw
 template <typename T, bool kRagged, bool kAdds>
 __global__ void __launch_bounds__(kMaxTeamLanes, 1)
     FastBackward(const __grid_constant__ LayerNormGrad norm, Teams teams, int stride,
-                 Acc<T>* partials, int mode) {
+                 Acc<T>* partials) {
   using A = Acc<T>;
   constexpr int N = kVectorSize<T>, V = kBackwardVectors, kTensors = kAdds ? 3 : 2;
   using Values = Vector<T, N>;
@@ -113,9 +112,6 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
   for (int64_t left = norm.rows - (row - team.in_block()); left > 0;
        left -= stride, start += step) {
     const A rstd = RstdOf(norm, statistics.second), shift = -statistics.first * rstd;
-    if (mode && team.lane() == 0 && start + kBackwardStages * step < end) {
-      PrefetchStatistics<A>(norm, row + kBackwardStages * stride);
-    }
     row += stride;
     statistics = start + step < end ? LoadStatistics<A>(norm, row) : Pair<A>{0, 1};
     WaitForCopies<kBackwardStages - 1>();
@@ -197,7 +193,7 @@ Status LaunchFast(const LayerNormGrad& norm, const Queue& queue) {
     int stride = plan.clusters * plan.teams;
     if (ragged && stride < norm.rows) stride -= stride % N;
     return LaunchKernel(kernel, GridOf(plan, plan.clusters, plan.shared_bytes), queue, norm, plan,
-                        stride, static_cast<Acc<T>*>(queue.workspace), Tune("BM", 1));
+                        stride, static_cast<Acc<T>*>(queue.workspace));
   }));
   return AddPartials(norm, queue.workspace, plan.clusters, queue);
 }

@@ -1,5 +1,4 @@
 // How rows are shared out among threads, blocks and clusters. Pure functions of sizes and the GPU.
-#include "common/tune.h"
 #include "layer_norm/layer_norm.h"
 
 namespace paddle_ext {
@@ -15,9 +14,8 @@ int MaxCluster(const Gpu& gpu) { return gpu.arch >= 90 ? kMaxCluster : 1; }
 
 // Teams of at least `threads` threads, packed into blocks of up to `block_threads`. Few rows are
 // spread over the SMs before they are packed.
-Teams MakeTeams(int64_t threads, int block_threads, int64_t rows, const Gpu& gpu,
-                int max_lanes = kMaxTeamLanes) {
-  const int64_t cluster = Min(NextPowerOfTwo(CeilDiv(threads, max_lanes)), MaxCluster(gpu));
+Teams MakeTeams(int64_t threads, int block_threads, int64_t rows, const Gpu& gpu) {
+  const int64_t cluster = Min(NextPowerOfTwo(CeilDiv(threads, kMaxTeamLanes)), MaxCluster(gpu));
   const int64_t share = CeilDiv(threads, cluster);
   if (share > kMaxTeamLanes) return {};
   const int lanes = share < kWarp ? NextPowerOfTwo(Max(share, 2)) : RoundUp(share, kWarp);
@@ -39,14 +37,14 @@ Teams PlanFast(const LayerNorm& norm, const Gpu& gpu) {
 FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
   // Each tensor that is read has its ring. The sums of a block's teams later reuse the space.
   const int ring_bytes = (norm.adds() ? 3 : 2) * kBackwardStages * kBackwardVectors * kVectorBytes;
-  const int block_threads = Min(Tune("BB", kMaxTeamLanes), gpu.dynamic_shared_bytes() / ring_bytes);
-  const Teams teams = MakeTeams(CeilDiv(Windows(norm), kBackwardVectors), block_threads, norm.rows,
-                                gpu, Tune("BL", 512));
+  const int block_threads = Min(kMaxTeamLanes, gpu.dynamic_shared_bytes() / ring_bytes);
+  const Teams teams =
+      MakeTeams(CeilDiv(Windows(norm), kBackwardVectors), block_threads, norm.rows, gpu);
   if (!teams || teams.threads() * ring_bytes > gpu.dynamic_shared_bytes()) return {};
 
-  const int blocks_per_sm = Clamp(Tune("BO", 1), 1, kMaxTeamLanes / teams.threads());
-  const int64_t clusters = Max(gpu.sm_count * blocks_per_sm / teams.cluster, VectorSize(norm));
-  return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams * Tune("BC", 1)))),
+  // One block an SM; and enough teams for a stride of a whole vector (backward_fast.cu).
+  const int64_t clusters = Max(gpu.sm_count / teams.cluster, VectorSize(norm));
+  return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams))),
           teams.threads() * ring_bytes};
 }
 

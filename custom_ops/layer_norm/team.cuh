@@ -19,7 +19,8 @@ inline Grid GridOf(const Teams& teams, int64_t clusters, int shared_bytes = 0) {
 }
 
 // Finishes the parameter gradients from `count` partial rows of [scale or bias][width].
-inline Status AddPartials(const LayerNormGrad& norm, const void* partials, int64_t count, const Queue& queue) {
+inline Status AddPartials(const LayerNormGrad& norm, const void* partials, int64_t count,
+                          const Queue& queue) {
   const void* second = Advance(partials, norm.width, AccumulatorOf(norm.dtype));
   const PartialRun scale{partials, count, 2 * norm.width, norm.width, norm.scale_grad};
   const PartialRun bias{second, count, 2 * norm.width, norm.width, norm.bias_grad};
@@ -129,12 +130,6 @@ template <typename A>
 DEVICE Pair<A> LoadStatistics(const LayerNormGrad& norm, int64_t row) {
   return {norm.mean ? static_cast<const A*>(norm.mean)[row] : 0,
           static_cast<const A*>(norm.variance)[row]};
-}
-
-template <typename A>
-DEVICE void PrefetchStatistics(const LayerNormGrad& norm, int64_t row) {
-  if (norm.mean) PrefetchToL2(static_cast<const A*>(norm.mean) + row);
-  PrefetchToL2(static_cast<const A*>(norm.variance) + row);
 }
 
 template <typename A>

@@ -13,7 +13,9 @@ struct alignas(1024) Box {
   uint8_t bytes[kBoxSide * 128];
 
   // The descriptor of the slice-th 16 of the depth, which runs along the rows or down them.
-  DEVICE uint64_t Along(int slice) const { return SwizzledDescriptor(SharedAddress(bytes)) + 2 * slice; }
+  DEVICE uint64_t Along(int slice) const {
+    return SwizzledDescriptor(SharedAddress(bytes)) + 2 * slice;
+  }
   DEVICE uint64_t Down(int slice) const {
     return SwizzledDescriptor(SharedAddress(bytes), sizeof(Box)) + 128 * slice;
   }
@@ -55,7 +57,8 @@ class BoxColumnSums {
 
 // Writes a warpgroup's tile of W_grad, from (first_k, first_n) on, in the weight's own layout.
 template <int kCount>
-DEVICE void StoreWeightSums(const float (&acc)[kCount], const LinearGrad& linear, int first_k, int first_n, float* sums) {
+DEVICE void StoreWeightSums(const float (&acc)[kCount], const LinearGrad& linear, int first_k,
+                            int first_n, float* sums) {
   const int lane = threadIdx.x % kWarp, k_end = linear.k, n_end = linear.n;
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {

@@ -1,4 +1,3 @@
-#include "common/tune.h"
 #include "common/partial_sums.h"
 #include "linear/plan.h"
 
@@ -14,7 +13,8 @@ Status LaunchFused(const LinearGrad& linear, const LinearPlan& plan, const Queue
   }
   const int64_t size = linear.k * linear.n;
   const PartialRun weight{plan.weight_sums, plan.slabs, size, size, linear.weight_grad};
-  const PartialRun bias{plan.bias_sums, plan.slabs * plan.tiles_k, linear.n, linear.n, linear.bias_grad};
+  const PartialRun bias{plan.bias_sums, plan.slabs * plan.tiles_k, linear.n, linear.n,
+                        linear.bias_grad};
   return Launch(PartialSums{linear.dtype, {weight, bias}}, queue);
 }
 
@@ -26,14 +26,6 @@ Status Launch(const LinearGrad& linear, const Queue& queue) {
   Arena arena(queue.workspace);
   const LinearPlan plan = Plan(linear, queue.gpu, arena);
   if (plan.kernel != LinearKernel::kSteps) return LaunchFused(linear, plan, queue);
-  const int mode = Tune("LM", 0);
-  if (mode) {
-    Gemm w = linear.WeightGrad();
-    if (mode == 1) w.bgrad = linear.bias_grad, w.bside = linear.transpose_weight;
-    RETURN_IF_ERROR(Launch(linear.InputGrad(), queue));
-    if (mode == 2) RETURN_IF_ERROR(Launch(linear.BiasGrad(), queue));
-    return Launch(w, queue);
-  }
   if (linear.bias_grad) RETURN_IF_ERROR(Launch(linear.BiasGrad(), queue));
   if (linear.input_grad) RETURN_IF_ERROR(Launch(linear.InputGrad(), queue));
   if (linear.weight_grad) RETURN_IF_ERROR(Launch(linear.WeightGrad(), queue));

@@ -119,8 +119,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 
   LetNextKernelStart();
-  StoreWeightSums(weight_sums, linear, first_k + group * kBoxSide, 0, plan.weight_sums + slab * linear.k * linear.n);
-  if (bias_box < kBoxes) bias_sums.Store(plan.bias_sums + blockIdx.x * linear.n, bias_box * kBoxSide, linear.n);
+  StoreWeightSums(weight_sums, linear, first_k + group * kBoxSide, 0,
+                  plan.weight_sums + slab * linear.k * linear.n);
+  if (bias_box < kBoxes)
+    bias_sums.Store(plan.bias_sums + blockIdx.x * linear.n, bias_box * kBoxSide, linear.n);
 #endif
 }
 
@@ -132,12 +134,13 @@ Status LaunchNarrow(const LinearGrad& linear, const LinearPlan& plan, const Queu
   RETURN_IF_ERROR(MapBoxes(&maps.input, linear.input, linear.m, k));
   RETURN_IF_ERROR(MapBoxes(&maps.out_grad, linear.out_grad, linear.m, n));
   RETURN_IF_ERROR(MapBoxes(&maps.weight, linear.weight, linear.transpose_weight ? n : k,
-                            linear.weight_stride()));
+                           linear.weight_stride()));
   return DispatchHalf(linear.dtype, [&](auto type) {
     return DispatchBool(linear.transpose_weight, [&](auto transposed) {
       using T = decltype(type);
       const auto launch = [&](auto kernel, int shared_bytes) {
-        return LaunchKernel(kernel, {plan.blocks(), kThreads, shared_bytes}, queue, maps, linear, plan);
+        return LaunchKernel(kernel, {plan.blocks(), kThreads, shared_bytes}, queue, maps, linear,
+                            plan);
       };
       if (n <= kBoxSide) return launch(NarrowKernel<T, 1, transposed()>, sizeof(Shared<1>));
       if (n <= 2 * kBoxSide) return launch(NarrowKernel<T, 2, transposed()>, sizeof(Shared<2>));

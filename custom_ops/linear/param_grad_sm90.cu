@@ -10,7 +10,8 @@ namespace paddle_ext {
 namespace {
 
 constexpr int kBoxes = kParamTile / kBoxSide, kStages = 4;
-constexpr int kMultiplyingWarps = kBoxes * kWarpgroup / kWarp, kWarps = kMultiplyingWarps + kBoxes + 1;
+constexpr int kMultiplyingWarps = kBoxes * kWarpgroup / kWarp,
+              kWarps = kMultiplyingWarps + kBoxes + 1;
 
 struct Shared {
   struct {
@@ -24,8 +25,9 @@ struct TensorMaps {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kWarps * kWarp, 1)
-    ParamGradKernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ LinearGrad linear, LinearPlan plan) {
+__global__ void __launch_bounds__(kWarps* kWarp, 1)
+    ParamGradKernel(const __grid_constant__ TensorMaps maps,
+                    const __grid_constant__ LinearGrad linear, LinearPlan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) uint8_t memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
@@ -51,7 +53,8 @@ __global__ void __launch_bounds__(kWarps * kWarp, 1)
       WgmmaFence();
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
-        WgmmaShared<T, true, true>(sums, stage.input[warp / 4].Down(slice), stage.out_grad[0].Down(slice));
+        WgmmaShared<T, true, true>(sums, stage.input[warp / 4].Down(slice),
+                                   stage.out_grad[0].Down(slice));
       }
       WgmmaCommit();
       WgmmaWait<1>();
@@ -61,7 +64,8 @@ __global__ void __launch_bounds__(kWarps * kWarp, 1)
     WgmmaWait<0>();
     Pin(sums);
     LetNextKernelStart();
-    StoreWeightSums(sums, linear, first_k + warp / 4 * kBoxSide, first_n, plan.weight_sums + slab * linear.k * linear.n);
+    StoreWeightSums(sums, linear, first_k + warp / 4 * kBoxSide, first_n,
+                    plan.weight_sums + slab * linear.k * linear.n);
   } else if (const int box = warp - kMultiplyingWarps; box < kBoxes) {
     BoxColumnSums<T> sums;
     for (int step = slab, turn = 0; step < steps; step += plan.slabs, ++turn, at.Advance()) {
@@ -70,7 +74,8 @@ __global__ void __launch_bounds__(kWarps * kWarp, 1)
       __syncwarp();
       if (leads) shared.empty[at.stage].Arrive();
     }
-    sums.Store(plan.bias_sums + (slab * plan.tiles_k + tile_k) * linear.n, first_n + box * kBoxSide, linear.n);
+    sums.Store(plan.bias_sums + (slab * plan.tiles_k + tile_k) * linear.n, first_n + box * kBoxSide,
+               linear.n);
   } else if (leads) {
     for (int step = slab; step < steps; step += plan.slabs, at.Advance()) {
       auto& stage = shared.stages[at.stage];
@@ -79,7 +84,8 @@ __global__ void __launch_bounds__(kWarps * kWarp, 1)
       arrived->ArriveAndExpect(sizeof(stage));
       for (int i = 0; i < kBoxes; ++i) {
         CopyBox(&stage.input[i], maps.input, first_k + i * kBoxSide, step * kBoxSide, arrived);
-        CopyBox(&stage.out_grad[i], maps.out_grad, first_n + i * kBoxSide, step * kBoxSide, arrived);
+        CopyBox(&stage.out_grad[i], maps.out_grad, first_n + i * kBoxSide, step * kBoxSide,
+                arrived);
       }
     }
   }
@@ -93,7 +99,8 @@ Status LaunchParamGrad(const LinearGrad& linear, const LinearPlan& plan, const Q
   RETURN_IF_ERROR(MapBoxes(&maps.input, linear.input, linear.m, linear.k));
   RETURN_IF_ERROR(MapBoxes(&maps.out_grad, linear.out_grad, linear.m, linear.n));
   return DispatchHalf(linear.dtype, [&](auto type) {
-    return LaunchKernel(ParamGradKernel<decltype(type)>, {plan.blocks(), kWarps * kWarp, sizeof(Shared)}, queue, maps, linear, plan);
+    return LaunchKernel(ParamGradKernel<decltype(type)>,
+                        {plan.blocks(), kWarps * kWarp, sizeof(Shared)}, queue, maps, linear, plan);
   });
 }
 

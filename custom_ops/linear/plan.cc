@@ -1,7 +1,5 @@
 #include "linear/plan.h"
 
-#include "common/tune.h"
-
 namespace paddle_ext {
 namespace {
 
@@ -14,26 +12,30 @@ Choice ChooseSteps(bool multiplies, const ColumnSum& bias, const Gpu& gpu) {
 // TMA needs rows of whole 16-byte vectors, and counts rows in 32 bits.
 bool CanFuse(const LinearGrad& linear, const Gpu& gpu) {
   return gpu.arch == 90 && SizeOf(linear.dtype) == 2 && linear.weight_grad && linear.k > 0 &&
-         linear.k % 8 == 0 && linear.n % 8 == 0 && linear.m < 1 << 30 && !(linear.bias_grad && linear.scalar_bias);
+         linear.k % 8 == 0 && linear.n % 8 == 0 && linear.m < 1 << 30 &&
+         !(linear.bias_grad && linear.scalar_bias);
 }
 
-LinearPlan Tiled(LinearKernel kernel, int tile_k, int tile_n, const LinearGrad& linear, const Gpu& gpu) {
+LinearPlan Tiled(LinearKernel kernel, int tile_k, int tile_n, const LinearGrad& linear,
+                 const Gpu& gpu) {
   const int tiles_k = CeilDiv(linear.k, tile_k), tiles_n = CeilDiv(linear.n, tile_n);
   const int slabs = Clamp(gpu.sm_count / tiles_k / tiles_n, 1, CeilDiv(linear.m, 2 * kBoxSide));
   return {kernel, tiles_k, tiles_n, slabs};
 }
 
 LinearPlan ChooseKernel(const LinearGrad& linear, const Gpu& gpu) {
-  if (!CanFuse(linear, gpu) || Tune("LM", 0)) return {LinearKernel::kSteps};
+  if (!CanFuse(linear, gpu)) return {LinearKernel::kSteps};
   if (linear.input_grad && Max(linear.k, linear.n) <= kNarrowWidth) {
     return Tiled(LinearKernel::kNarrow, kNarrowTile, kNarrowWidth, linear, gpu);
   }
   // A pass for the bias adds about 300 / k to the time of W_grad. One wave of our tiles must waste
   // less than that, and have the rows to pay for its partial sums.
   const LinearPlan plan = Tiled(LinearKernel::kParamGrad, kParamTile, kParamTile, linear, gpu);
-  const double use = 1.0 * linear.k * linear.n * plan.slabs / (gpu.sm_count * kParamTile * kParamTile);
-  const bool wins = linear.bias_grad && plan.blocks() <= gpu.sm_count && use * (1 + 300.0 / linear.k) > 1 && linear.m >= 1024 * plan.slabs;
-  return Tune("LP", wins) ? plan : LinearPlan{LinearKernel::kSteps};
+  const double use =
+      1.0 * linear.k * linear.n * plan.slabs / (gpu.sm_count * kParamTile * kParamTile);
+  const bool wins = linear.bias_grad && plan.blocks() <= gpu.sm_count &&
+                    use * (1 + 300.0 / linear.k) > 1 && linear.m >= 1024 * plan.slabs;
+  return wins ? plan : LinearPlan{LinearKernel::kSteps};
 }
 
 }  // namespace
@@ -57,6 +59,8 @@ Choice Choose(const LinearGrad& linear, const Gpu& gpu) {
   }
 }
 
-Choice Choose(const LinearParamGrad& grad, const Gpu& gpu) { return ChooseSteps(true, grad.bias, gpu); }
+Choice Choose(const LinearParamGrad& grad, const Gpu& gpu) {
+  return ChooseSteps(true, grad.bias, gpu);
+}
 
 }  // namespace paddle_ext

@@ -109,7 +109,6 @@ __global__ void __launch_bounds__(Pipeline<F, kBlocksPerSm>::kThreads, kBlocksPe
     pipeline.empty[threadIdx.x].Init(kConsumerWarps);
     PublishBarriers();
   }
-  if (plan.mode) LetNextKernelStart();
   __syncthreads();
 
   if (Uniform(threadIdx.x) >= kConsumers) {

@@ -1,7 +1,5 @@
 #include "weight_only/plan.h"
 
-#include "common/tune.h"
-
 namespace paddle_ext {
 namespace {
 
@@ -28,17 +26,14 @@ WeightOnlyPlan Fastest(const WeightOnlyGemm& gemm, const Gpu& gpu, WeightOnlyKer
                        const FusedTile (&tiles)[kCount]) {
   WeightOnlyPlan best{};
   int64_t fewest = INT64_MAX;
-  const int forced = Tune("WT", -1), forced_splits = Tune("WS", 0);
   for (int index = 0; index < kCount; ++index) {
-    if (forced >= 0 ? index != forced : index > 5) continue;
     const FusedTile& tile = tiles[index];
     const int across = CeilDiv(gemm.width(), tile.columns()), down = CeilDiv(gemm.m, tile.tokens);
     const int steps = CeilDiv(gemm.depth(), tile.depth);
     for (int splits = 1;
          splits <= Min(steps, kMaxSplits) && PartialBytes(gemm, splits) <= kMaxScratchBytes;
          ++splits) {
-      if (forced_splits && splits != forced_splits) continue;
-      const WeightOnlyPlan plan{kernel, index, across, down, splits, steps, Tune("WM", 0)};
+      const WeightOnlyPlan plan{kernel, index, across, down, splits, steps};
       const int64_t cycles = Cycles(gemm, gpu, tile, plan);
       if (cycles < fewest) best = plan, fewest = cycles;
     }
@@ -55,13 +50,10 @@ WeightOnlyPlan Plan(const WeightOnlyGemm& gemm, const Gpu& gpu) {
                          gemm.m <= kMaxSide && gemm.m * gemm.width() <= kMaxSide << 10;
   // Dequantizing costs about as much as multiplying 330 rows. Past these counts that is less than
   // the fused kernels lose to cuBLAS.
-  const int k = Tune("WK", -1);
-  if (k == 2 ||
-      (k < 0 && countable && gpu.arch == 90 && gemm.m <= (gemm.weight.bits == 4 ? 16384 : 8192))) {
+  if (countable && gpu.arch == 90 && gemm.m <= (gemm.weight.bits == 4 ? 16384 : 8192)) {
     return Fastest(gemm, gpu, WeightOnlyKernel::kWgmma, kWgmmaTiles);
   }
-  if (k == 1 || (k < 0 && countable && gemm.m <= 256))
-    return Fastest(gemm, gpu, WeightOnlyKernel::kMma, kMmaTiles);
+  if (countable && gemm.m <= 256) return Fastest(gemm, gpu, WeightOnlyKernel::kMma, kMmaTiles);
   return {WeightOnlyKernel::kPanels};
 }
 

@@ -21,14 +21,9 @@ inline constexpr FusedTile kMmaTiles[] = {
 };
 
 inline constexpr FusedTile kWgmmaTiles[] = {
-    {"fused, wgmma, 16 tokens", 16, 128, 8, 1, 2},
-    {"fused, wgmma, 32 tokens", 32, 128, 8, 1, 2},
-    {"fused, wgmma, 64 tokens", 64, 128, 8, 1, 1},
-    {"fused, wgmma, 128 tokens", 128, 128, 8, 1, 1},
-    {"fused, wgmma, 176 tokens", 176, 64, 8, 1, 1},
-    {"fused, wgmma, 256 tokens", 256, 64, 8, 1, 1},
-    {"x", 16, 256, 8, 1, 1},
-    {"y", 128, 64, 8, 1, 1},
+    {"fused, wgmma, 16 tokens", 16, 128, 8, 1, 2},  {"fused, wgmma, 32 tokens", 32, 128, 8, 1, 2},
+    {"fused, wgmma, 64 tokens", 64, 128, 8, 1, 1},  {"fused, wgmma, 128 tokens", 128, 128, 8, 1, 1},
+    {"fused, wgmma, 176 tokens", 176, 64, 8, 1, 1}, {"fused, wgmma, 256 tokens", 256, 64, 8, 1, 1},
 };
 
 enum class WeightOnlyKernel { kPanels, kMma, kWgmma };
@@ -38,7 +33,6 @@ struct WeightOnlyPlan {
   WeightOnlyKernel kernel;
   int tile;  // An index into that kernel's tiles.
   int tiles_across, tiles_down, splits, steps;
-  int mode;
 
   HOST_DEVICE int parts() const { return tiles_across * tiles_down * splits; }
 };

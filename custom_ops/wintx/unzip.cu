@@ -4,7 +4,6 @@
 // packed rows of one group, loads them all, and decodes in registers. Neighbouring threads take
 // neighbouring columns, so a warp stores 512 contiguous bytes of each output row.
 #include "common/launch.cuh"
-#include "common/tune.h"
 #include "common/vector.cuh"
 #include "wintx/decode.h"
 #include "wintx/wintx.h"
@@ -118,14 +117,8 @@ Status Launch(const WinxUnzip& unzip, const Queue& queue) {
         return LaunchKernel(kernel, {strips * CeilDiv(unzip.columns, kThreads * N), kThreads},
                             queue, unzip);
       };
-      const int u = Tune("UP", 1);
-      if (unzip.format == WintxFormat::kInt2)
-        return u == 0   ? launch(UnzipInt2<T, N, 2>, 2)
-               : u == 1 ? launch(UnzipInt2<T, N, 4>, 4)
-                        : launch(UnzipInt2<T, N, 8>, 8);
-      return u == 0   ? launch(UnzipInt25<T, N, 1>, 1)
-             : u == 1 ? launch(UnzipInt25<T, N, 3>, 3)
-                      : launch(UnzipInt25<T, N, 9>, 9);
+      return unzip.format == WintxFormat::kInt2 ? launch(UnzipInt2<T, N, 8>, 8)
+                                                : launch(UnzipInt25<T, N, 1>, 1);
     });
   });
 }

@@ -91,7 +91,9 @@ def _humming(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
     from humming.layer import HummingLayer
 
     config = {"dtype": "int4", "group_size": layer.options["group_size"]}
-    peer = HummingLayer(shape_n=layer.n, shape_k=layer.k, weight_config=config, torch_dtype=torch.bfloat16).cuda()
+    peer = HummingLayer(
+        shape_n=layer.n, shape_k=layer.k, weight_config=config, torch_dtype=torch.bfloat16
+    ).cuda()
     peer.load_from_unquantized(layer.dense)
     peer.transform()
     return peer
@@ -114,7 +116,9 @@ def peers() -> Iterator[Case]:
             case = layer.case(m, backward)
             case.shape = f"{'backward' if backward else 'forward'}, {case.shape}"
             if peer:
-                case.peers[name] = functools.partial(peer, normal(m, layer.n if backward else layer.k))
+                case.peers[name] = functools.partial(
+                    peer, normal(m, layer.n if backward else layer.k)
+                )
             yield case
 
 
