@@ -8,29 +8,52 @@ from typing import TYPE_CHECKING, Any
 from paddle_ext.errors import SetupError, require_paddle
 
 if TYPE_CHECKING:
-    from paddle_ext import functional, ops, quant
+    from paddle_ext import functional, nn, ops, quant
+    from paddle_ext.models import (
+        add_lora,
+        load_lora,
+        load_quantized,
+        merge_lora,
+        patch,
+        quantize,
+        save_lora,
+        save_quantized,
+        unpatch,
+    )
     from paddle_ext.report import build_info, kernel_for, library_path, load
 
 __version__ = "0.1.0"
 __all__ = [
     "SetupError",
+    "add_lora",
     "build_info",
     "functional",
     "kernel_for",
     "library_path",
     "load",
+    "load_lora",
+    "load_quantized",
+    "merge_lora",
+    "nn",
     "ops",
+    "patch",
     "quant",
+    "quantize",
+    "save_lora",
+    "save_quantized",
+    "unpatch",
 ]
 
-_MODULES = {"functional", "ops", "quant"}
-_FUNCTIONS = dict.fromkeys(["build_info", "kernel_for", "library_path", "load"], "report")
+_MODULES = ("functional", "nn", "ops", "quant")
+_REPORTS = ("build_info", "kernel_for", "library_path", "load")
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command line can say that Paddle is missing."""
-    if name not in _MODULES and name not in _FUNCTIONS:
+    if name not in __all__:
         raise AttributeError(f"module 'paddle_ext' has no attribute {name!r}")
     require_paddle()
-    module = importlib.import_module(f"paddle_ext.{_FUNCTIONS.get(name, name)}")
-    return module if name in _MODULES else getattr(module, name)
+    if name in _MODULES:
+        return importlib.import_module(f"paddle_ext.{name}")
+    home = "report" if name in _REPORTS else "models"
+    return getattr(importlib.import_module(f"paddle_ext.{home}"), name)

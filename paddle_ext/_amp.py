@@ -22,14 +22,14 @@ def _state() -> Any:
     return None if state is None or state._amp_level == _AMP_OFF else state
 
 
-def _cast(dtype: str, *tensors: Tensor) -> tuple[Tensor, ...]:
+def cast(dtype: str, *tensors: Tensor) -> tuple[Tensor, ...]:
     """Leaves alone what is not a float tensor of 32 bits or fewer: the op will judge that."""
 
-    def cast(tensor: Tensor) -> Tensor:
+    def one(tensor: Tensor) -> Tensor:
         name = dtype_name(tensor) if hasattr(tensor, "stop_gradient") else None
         return tensor.astype(dtype) if name in _CASTABLE and name != dtype else tensor
 
-    return tuple(map(cast, tensors))
+    return tuple(map(one, tensors))
 
 
 def _destination(state: Any, builtin: str, *deciding: Tensor) -> str:
@@ -46,7 +46,7 @@ def _destination(state: Any, builtin: str, *deciding: Tensor) -> str:
 
 def cast_for_matmul(*tensors: Tensor) -> tuple[Tensor, ...]:
     state = _state()
-    return _cast(_destination(state, "matmul_v2", *tensors), *tensors) if state else tensors
+    return cast(_destination(state, "matmul_v2", *tensors), *tensors) if state else tensors
 
 
 def cast_for_norm(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
@@ -56,16 +56,16 @@ def cast_for_norm(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Ten
         return x, residual, *parameters
     dtype = _destination(state, "layer_norm", x, residual)
     if dtype == "float32":
-        parameters = _cast(dtype, *parameters)
-    return *_cast(dtype, x, residual), *parameters
+        parameters = cast(dtype, *parameters)
+    return *cast(dtype, x, residual), *parameters
 
 
 def cast_like(model: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return _cast(dtype_name(model), *tensors) if _state() and model is not None else tensors
+    return cast(dtype_name(model), *tensors) if _state() and model is not None else tensors
 
 
 def cast_to_float32(*tensors: Tensor) -> tuple[Tensor, ...]:
-    return _cast("float32", *tensors) if _state() else tensors
+    return cast("float32", *tensors) if _state() else tensors
 
 
 def cublas_allows_tf32() -> bool:

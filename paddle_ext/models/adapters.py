@@ -1,0 +1,94 @@
+"""LoRA adapters for a whole model."""
+
+from __future__ import annotations
+
+import paddle
+from paddle.nn import Layer
+
+from paddle_ext import nn
+from paddle_ext._dispatch import Tensor
+from paddle_ext.models import files
+from paddle_ext.models.walk import (
+    Patterns,
+    Report,
+    is_selected,
+    named_layers,
+    replace,
+    why_not_replaceable,
+)
+
+
+def _adapted(model: Layer) -> dict[str, nn.LoRALinear]:
+    return {name: layer for name, layer in named_layers(model) if isinstance(layer, nn.LoRALinear)}
+
+
+def _adapters(model: Layer) -> dict[str, Tensor]:
+    layers = _adapted(model)
+    return {
+        f"{name}.{key}": getattr(layers[name], key)
+        for name in layers
+        for key in ("lora_a", "lora_b")
+    }
+
+
+def add_lora(
+    model: Layer,
+    rank: int = 8,
+    alpha: float | None = None,
+    *,
+    include: Patterns = "*",
+    exclude: Patterns = (),
+) -> Report:
+    """Wrap Linear and WeightOnlyLinear layers in LoRALinear, and freeze all but the adapters."""
+    report = Report()
+    wrapped = {id(layer.base) for layer in _adapted(model).values()}
+    for name, layer in list(named_layers(model)):
+        if not isinstance(layer, paddle.nn.Linear | nn.WeightOnlyLinear) or id(layer) in wrapped:
+            continue
+        if not is_selected(name, include, exclude):
+            report.skipped[name] = "the patterns leave it out"
+        elif reason := why_not_replaceable(name, layer):
+            report.skipped[name] = reason
+        else:
+            replace(model, layer, nn.LoRALinear(layer, rank, alpha))
+            report.replaced[name] = f"LoRA of rank {rank}"
+    adapters = {id(tensor) for tensor in _adapters(model).values()}
+    if not adapters:
+        raise ValueError(
+            f"include is {include!r}; "
+            "it must match one of the model's linear layers, and exclude must not"
+        )
+    for parameter in model.parameters():
+        parameter.trainable = id(parameter) in adapters
+    return report
+
+
+def save_lora(model: Layer, path: files.PathLike) -> None:
+    """Write the adapters alone."""
+    layers = {name: {"scaling": layer.scaling} for name, layer in _adapted(model).items()}
+    if not layers:
+        raise ValueError("model has no adapters; it must have been through add_lora")
+    files.write(path, "lora", _adapters(model), layers)
+
+
+def load_lora(model: Layer, path: files.PathLike) -> None:
+    """Load into a model that `add_lora` has given adapters of the same rank."""
+    arrays, layers = files.read(path, "lora")
+    adapters = _adapters(model)
+    files.check_shapes(path, arrays, {name: tensor.shape for name, tensor in adapters.items()})
+    for name, layer in _adapted(model).items():
+        layer.scaling = layers[name]["scaling"]
+    for name, tensor in adapters.items():
+        files.assign(tensor, arrays[name])
+
+
+def merge_lora(model: Layer) -> Report:
+    """Replace each LoRALinear by a float Linear with the update folded in."""
+    report = Report()
+    for name, layer in _adapted(model).items():
+        if not name:
+            report.skipped[name] = "it has no parent to hold its replacement; call its merged()"
+            continue
+        replace(model, layer, layer.merged())
+        report.replaced[name] = "paddle_ext.nn.Linear"
+    return report

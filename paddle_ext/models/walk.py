@@ -1,0 +1,74 @@
+"""Finding layers in a model, putting others in their place, and saying what was done."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import paddle
+from paddle.nn import Layer
+
+from paddle_ext import nn
+
+Patterns = str | Sequence[str]
+_HOOKS = ("_forward_pre_hooks", "_forward_post_hooks")
+
+
+@dataclass
+class Report:
+    """By layer name: what each became, or why it was left alone."""
+
+    replaced: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.replaced)} layers replaced, {len(self.skipped)} skipped"]
+        lines += [f"  {name or '(the model)'}: {what}" for name, what in self.replaced.items()]
+        lines += [
+            f"  {name or '(the model)'}: skipped, {why}" for name, why in self.skipped.items()
+        ]
+        return "\n".join(lines)
+
+
+def named_layers(model: Layer) -> Iterator[tuple[str, Layer]]:
+    """The model and each layer in it, once."""
+    if not isinstance(model, Layer):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a paddle.nn.Layer")
+    return model.named_sublayers(include_self=True)
+
+
+def is_selected(name: str, include: Patterns, exclude: Patterns) -> bool:
+    """A pattern is a shell-style one, for the whole name or for its last parts."""
+
+    def matches(patterns: Patterns) -> bool:
+        patterns = [patterns] if isinstance(patterns, str) else patterns
+        return any(
+            fnmatch.fnmatchcase(name, p) or fnmatch.fnmatchcase(name, f"*.{p}") for p in patterns
+        )
+
+    return matches(include) and not matches(exclude)
+
+
+def has_forward_of(layer: Layer, *classes: type) -> bool:
+    return "forward" not in vars(layer) and any(type(layer).forward is c.forward for c in classes)  # type: ignore[attr-defined]
+
+
+def why_not_replaceable(name: str, layer: Layer) -> str | None:
+    if not name:
+        return "it has no parent to hold its replacement"
+    if not has_forward_of(layer, paddle.nn.Linear, nn.Linear, nn.WeightOnlyLinear):
+        return f"{type(layer).__name__} has its own forward"
+    return None
+
+
+def replace(model: Layer, old: Layer, new: Layer) -> None:
+    """Everywhere that the model holds `old`. Its hooks and its training mode move to `new`."""
+    for _, parent in list(named_layers(model)):
+        for key, child in parent._sub_layers.items():
+            if child is old:
+                parent._sub_layers[key] = new
+    new.training = old.training
+    for hooks in [name for name in vars(old) if name.startswith(_HOOKS)]:
+        # A swap, so that the hooks' handles can still remove them.
+        vars(new)[hooks], vars(old)[hooks] = vars(old)[hooks], vars(new)[hooks]

@@ -1,0 +1,16 @@
+"""Layers on top of `paddle_ext.functional`."""
+
+from paddle_ext.nn.dense import LayerNorm, Linear, RMSNorm
+from paddle_ext.nn.lora import LoRALinear
+from paddle_ext.nn.rank import RankAttention, build_rank_offset
+from paddle_ext.nn.weight_only import WeightOnlyLinear
+
+__all__ = [
+    "LayerNorm",
+    "Linear",
+    "LoRALinear",
+    "RMSNorm",
+    "RankAttention",
+    "WeightOnlyLinear",
+    "build_rank_offset",
+]

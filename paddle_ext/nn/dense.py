@@ -1,0 +1,52 @@
+"""The layers that `patch` puts into a model. They add no state to Paddle's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import paddle
+
+from paddle_ext import functional
+from paddle_ext._dispatch import Tensor
+
+
+class Linear(paddle.nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(input, self.weight, self.bias)
+
+
+class LayerNorm(paddle.nn.LayerNorm):
+    """With `residual`, normalizes input + residual and returns (out, input + residual)."""
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return functional.layer_norm(
+            input, self._normalized_shape, self.weight, self.bias, self._epsilon, residual=residual
+        )
+
+
+class RMSNorm(paddle.nn.Layer):
+    """x / sqrt(mean(x^2) + epsilon) * weight. `residual` is as in `LayerNorm`."""
+
+    def __init__(
+        self, normalized_shape: int | Sequence[int], epsilon: float = 1e-5, weight_attr: Any = None
+    ) -> None:
+        super().__init__()
+        shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        self._normalized_shape = list(shape)
+        self._epsilon = epsilon
+        self.weight = self.create_parameter(
+            [math.prod(self._normalized_shape)],
+            weight_attr,
+            paddle.get_default_dtype(),
+            default_initializer=paddle.nn.initializer.Constant(1.0),
+        )
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        return functional.rms_norm(
+            input, self._normalized_shape, self.weight, self._epsilon, residual=residual
+        )
+
+    def extra_repr(self) -> str:
+        return f"normalized_shape={self._normalized_shape}, epsilon={self._epsilon}"
