@@ -73,6 +73,12 @@ class TestLinear(OpTest):
             for dtype in HALVES:
                 self.compare(*self.sample((m, k), n, dtype))
 
+    def test_few_rows(self):
+        for m, (k, n), dtype in itertools.product(
+            [1, 7, 100, 1024], [(264, 8), (8, 264), (520, 776)], HALVES
+        ):
+            self.compare(*self.sample((m, k), n, dtype))
+
     def test_a_bias_of_one_value_or_none(self):
         for dtype in FLOATS:
             x, weight, bias, dy = self.sample((9, 16), 24, dtype)

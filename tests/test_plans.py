@@ -83,9 +83,9 @@ def test_rank_attention_needs_no_temporary_for_each_instance(rows, d, c):
         assert kernel.workspace_bytes < 64 * MIB + indices
 
 
-def weight_only(m, gpu=H100, bits=8):
-    tensors = {"x": ([m, 4096], "float16"), "weight": ([11008 * bits // 8, 4096], "int8")}
-    tensors |= {"weight_scale": ([11008], "float16"), "weight_dtype": f"int{bits}"}
+def weight_only(m, gpu=H100, bits=8, n=4096):
+    tensors = {"x": ([m, 4096], "float16"), "weight": ([n * bits // 8, 4096], "int8")}
+    tensors |= {"weight_scale": ([n], "float16"), "weight_dtype": f"int{bits}"}
     return kernel_for("weight_only_linear", gpu=gpu, **tensors).name
 
 
@@ -98,18 +98,20 @@ def test_weight_only_products_are_fused_until_the_crossover():
         assert weight_only(1, gpu, bits) == f"fused, {fused}, 16 tokens"
         assert weight_only(last, gpu, bits).startswith(f"fused, {fused}")
         assert weight_only(last + 1, gpu, bits) == "dequantize, cuBLASLt"
+    assert weight_only(20000, n=11008) == "fused, wgmma, 256 tokens"
     assert weight_only(16, Gpu(120, 170, 99 * 1024)) == "fused, mma.sync, 16 tokens"
 
 
 def test_linear_gradients_are_fused_where_that_wins():
-    def kernel(k, n, dtype="bfloat16", gpu=H100):
-        shapes = {"input": [65536, k], "weight": [k, n], "bias": [n], "out_grad": [65536, n]}
+    def kernel(k, n, dtype="bfloat16", gpu=H100, m=65536):
+        shapes = {"input": [m, k], "weight": [k, n], "bias": [n], "out_grad": [m, n]}
         return kernel_for(
             "linear_v2_grad", gpu=gpu, **{name: (s, dtype) for name, s in shapes.items()}
         ).name
 
     assert kernel(64, 64) == kernel(256, 256) == "one pass, wgmma"
     assert kernel(768, 3072) == kernel(760, 1144) == "cuBLASLt, weight and bias in one pass"
+    assert kernel(1024, 1024, m=512) == "cuBLASLt with a bias epilogue"
     assert kernel(4096, 4096) == "cuBLASLt, column sum"
     others = [kernel(264, 256), kernel(64, 60), kernel(64, 64, "float32"), kernel(64, 64, gpu=A100)]
     assert all(name.startswith("cuBLASLt") for name in others)

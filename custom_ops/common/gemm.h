@@ -24,6 +24,9 @@ struct Gemm {
   bool allow_tf32 = false;
   Dtype out_dtype = dtype;  // Or float32 for 16-bit operands, without a bias.
   bool accumulate = false;  // Adds to what out holds, instead of a bias.
+  // GPU only: where to put the sums over k of b; or of a, with `sums_a`. cuBLASLt may refuse.
+  void* depth_sums = nullptr;
+  bool sums_a = false;
 };
 
 inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;

@@ -88,6 +88,12 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue) {
     RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.bias));
   }
 
+  if (gemm.depth_sums) {
+    RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_EPILOGUE,
+                        gemm.sums_a ? CUBLASLT_EPILOGUE_BGRADB : CUBLASLT_EPILOGUE_BGRADA));
+    RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.depth_sums));
+  }
+
   cublasLtMatrixLayoutOpaque_t a, b, out;
   RETURN_IF_ERROR(Describe(&a, gemm.dtype, gemm.a, gemm.m, gemm.k));
   RETURN_IF_ERROR(Describe(&b, gemm.dtype, gemm.b, gemm.k, gemm.n));

@@ -25,11 +25,17 @@ Status Launch(const Linear& linear, const Queue& queue) { return Launch(linear.O
 Status Launch(const LinearGrad& linear, const Queue& queue) {
   Arena arena(queue.workspace);
   const LinearPlan plan = Plan(linear, queue.gpu, arena);
-  if (plan.kernel != LinearKernel::kSteps) return LaunchFused(linear, plan, queue);
-  if (linear.bias_grad) RETURN_IF_ERROR(Launch(linear.BiasGrad(), queue));
+  if (plan.slabs > 0) return LaunchFused(linear, plan, queue);
   if (linear.input_grad) RETURN_IF_ERROR(Launch(linear.InputGrad(), queue));
-  if (linear.weight_grad) RETURN_IF_ERROR(Launch(linear.WeightGrad(), queue));
-  return {};
+  if (plan.kernel == LinearKernel::kEpilogue) {
+    Gemm both = linear.WeightGrad();
+    both.depth_sums = linear.bias_grad;
+    both.sums_a = linear.transpose_weight;
+    if (!Launch(both, queue).error) return {};
+  }
+  // Between the products, the sum finds some of out_grad in L2 and leaves some there.
+  if (linear.bias_grad) RETURN_IF_ERROR(Launch(linear.BiasGrad(), queue));
+  return linear.weight_grad ? Launch(linear.WeightGrad(), queue) : Status{};
 }
 
 Status Launch(const LinearParamGrad& grad, const Queue& queue) {

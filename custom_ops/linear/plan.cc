@@ -28,6 +28,9 @@ LinearPlan ChooseKernel(const LinearGrad& linear, const Gpu& gpu) {
   if (linear.input_grad && Max(linear.k, linear.n) <= kNarrowWidth) {
     return Tiled(LinearKernel::kNarrow, kNarrowTile, kNarrowWidth, linear, gpu);
   }
+  // cuBLASLt's own bias sum slows a large product by more than a pass costs, but saves a launch.
+  if (linear.bias_grad && linear.m <= 1024 && linear.k * linear.n <= 1 << 20)
+    return {LinearKernel::kEpilogue};
   // A pass for the bias adds about 300 / k to the time of W_grad. One wave of our tiles must waste
   // less than that, and have the rows to pay for its partial sums.
   const LinearPlan plan = Tiled(LinearKernel::kParamGrad, kParamTile, kParamTile, linear, gpu);
@@ -54,6 +57,8 @@ Choice Choose(const LinearGrad& linear, const Gpu& gpu) {
       return {"one pass, wgmma", arena.bytes()};
     case LinearKernel::kParamGrad:
       return {"cuBLASLt, weight and bias in one pass", Max(arena.bytes(), kGemmWorkspaceBytes)};
+    case LinearKernel::kEpilogue:
+      return {"cuBLASLt with a bias epilogue", kGemmWorkspaceBytes};
     default:
       return ChooseSteps(linear.input_grad || linear.weight_grad, linear.BiasGrad(), gpu);
   }

@@ -10,6 +10,7 @@ inline constexpr int kNarrowTile = 128, kNarrowWidth = 256, kParamTile = 192;
 
 enum class LinearKernel {
   kSteps,      // Two cuBLAS products and a column sum.
+  kEpilogue,   // Two cuBLAS products, one of which also sums the bias.
   kNarrow,     // All three gradients in one pass.
   kParamGrad,  // cuBLAS for input_grad, and one pass for the other two.
 };

@@ -29,9 +29,9 @@ ProductPlan Plan(const RankProduct& product, const Gpu& gpu, Arena& arena) {
   const RankTable& table = product.table;
   const int64_t wide_tiles = CeilDiv(table.rows, kRankTileRows) * CeilDiv(product.width(), 128);
   // Tiles of the two widths are about as efficient, and narrow ones share out more evenly. x_grad
-  // reads P along its rows, which favours wide ones.
-  const bool wide =
-      product.transposed && SuitsWideTiles(product, product.width()) && wide_tiles > gpu.sm_count;
+  // reads P along its rows, which favours wide ones while they make one full wave.
+  const bool one_wave = wide_tiles > gpu.sm_count && wide_tiles <= kRankBlocksPerSm * gpu.sm_count;
+  const bool wide = product.transposed && SuitsWideTiles(product, product.width()) && one_wave;
   const int inverted = product.transposed ? table.pairs() : 0;
   return {wide ? 128 : 64,
           MakeBuckets(table.max_rank + 1, Max(table.rows, inverted), gpu, arena),

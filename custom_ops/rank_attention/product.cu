@@ -104,8 +104,11 @@ Status Launch(const RankProduct& product, const Queue& queue) {
   const Grid grid{tiles_down * CeilDiv(product.width(), plan.tile_columns), kTileThreads};
   return DispatchEngine(product, plan.tile_columns, [&](auto engine) {
     using Engine = decltype(engine);
-    return LaunchKernel(product.transposed ? MergeTerms<Engine, true> : MergeTerms<Engine, false>,
-                        grid, queue, product, plan);
+    if constexpr (Engine::kColumns == 64) {  // The plan gives the forward no other tile.
+      if (!product.transposed)
+        return LaunchKernel(MergeTerms<Engine, false>, grid, queue, product, plan);
+    }
+    return LaunchKernel(MergeTerms<Engine, true>, grid, queue, product, plan);
   });
 }
 

@@ -1,8 +1,9 @@
 // out = in @ W or in @ W^T, with W decoded in registers (fused.cuh), for Hopper.
 //
 // Blocks are persistent and take parts in turn. One thread feeds a ring of stages with TMA, running
-// ahead across parts. Two warpgroups each own half of the tile's columns: they decode one 16-deep
-// slice of the weight while wgmma multiplies the slices before it by `in` from shared memory.
+// ahead across parts. Two warpgroups each own half of the tile's columns: they decode a batch of
+// 16-deep slices of the weight while wgmma multiplies the batch before it by `in` from shared
+// memory.
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
 #include "weight_only/fused.cuh"
@@ -24,7 +25,7 @@ struct Pipeline {
   static constexpr bool kMovesRegisters = sizeof(typename F::Accumulators) > 256;
   static constexpr int kThreads = kConsumers + (kMovesRegisters ? kWarpgroup : kWarp);
   // Slices that start together. One batch runs while the next is decoded, so a stage needs two.
-  static constexpr int kBatch = F::kChunks > 1 ? 4 : 2;
+  [[maybe_unused]] static constexpr int kBatch = F::kChunks > 1 ? 4 : 2;
   static_assert(F::kFragments == 1 && F::kWarps == kConsumerWarps);
 
   Stage stages[kStages];

@@ -13,9 +13,10 @@ int64_t PartialBytes(const WeightOnlyGemm& gemm, int splits) {
 // A model of a plan's time in SM cycles, fitted on Hopper. Only its ordering of plans matters.
 int64_t Cycles(const WeightOnlyGemm& gemm, const Gpu& gpu, const FusedTile& tile,
                const WeightOnlyPlan& plan) {
-  constexpr int kDecode = 64, kStartAndStore = 1500, kSecondKernel = 3500, kBytesPerCycle = 1250;
+  const int decode = gemm.weight.bits == 4 ? 48 : 90;
+  constexpr int kStartAndStore = 1500, kSecondKernel = 3500, kBytesPerCycle = 1250;
   const int64_t slices = CeilDiv(plan.steps, plan.splits) * tile.depth / 16;
-  const int64_t part = slices * (tile.tokens + kDecode) + kStartAndStore + 12 * tile.tokens;
+  const int64_t part = slices * (tile.tokens + decode) + kStartAndStore + 12 * tile.tokens;
   const int64_t adding =
       plan.splits > 1 ? kSecondKernel + PartialBytes(gemm, plan.splits) / kBytesPerCycle : 0;
   return CeilDiv(plan.parts(), gpu.sm_count) * part + adding;
@@ -48,9 +49,11 @@ WeightOnlyPlan Plan(const WeightOnlyGemm& gemm, const Gpu& gpu) {
   constexpr int64_t kMaxSide = 1 << 24;
   const bool countable = gemm.depth() > 0 && gemm.depth() <= kMaxSide && gemm.width() <= kMaxSide &&
                          gemm.m <= kMaxSide && gemm.m * gemm.width() <= kMaxSide << 10;
-  // Dequantizing costs about as much as multiplying 330 rows. Past these counts that is less than
-  // the fused kernels lose to cuBLAS.
-  if (countable && gpu.arch == 90 && gemm.m <= (gemm.weight.bits == 4 ? 16384 : 8192)) {
+  // Dequantizing costs about as much as multiplying 330 rows. With enough rows that is less than
+  // the fused kernels lose to cuBLAS. On Hopper they lose so little that only a single panel wins.
+  const bool one_panel_wins =
+      gemm.m > (gemm.weight.bits == 4 ? 16384 : 8192) && PanelWidth(gemm) == gemm.width();
+  if (countable && gpu.arch == 90 && !one_panel_wins) {
     return Fastest(gemm, gpu, WeightOnlyKernel::kWgmma, kWgmmaTiles);
   }
   if (countable && gemm.m <= 256) return Fastest(gemm, gpu, WeightOnlyKernel::kMma, kMmaTiles);
