@@ -46,10 +46,10 @@ def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
     `forward` is left alone unless `mapping` names it, as in `{LlamaRMSNorm: nn.RMSNorm}`.
     """
     mapping = mapping or {}
-    for original, target in mapping.items():
+    for theirs, target in mapping.items():
         if target not in _OURS:
             raise ValueError(
-                f"mapping takes {original!r} to {target!r}; "
+                f"mapping takes {theirs!r} to {target!r}; "
                 "it must be paddle_ext.nn's LayerNorm, RMSNorm or Linear"
             )
     report = Report()
