@@ -81,7 +81,9 @@ def _draw(results: Sequence[Result], path: Path) -> None:
     }
     colours |= {"upstream's steps": "#3f6c9e", "Paddle": "#4c9a6a"}
     figure = Figure(figsize=(12, 7), layout="constrained")
-    figure.suptitle(f"Time over the floor; lower is better. {results[0].setup}", fontsize=11)
+    figure.suptitle(
+        f"Time over the floor; lower is better, and bars stop at 6. {results[0].setup}", fontsize=11
+    )
     for axes, (suite, floor, pattern) in zip(figure.subplots(2, 2).flat, PANELS, strict=True):
         shown = [r for r in results if r.suite == suite and re.search(pattern, r.shape)]
         names = [name for name in _contenders(shown) if name in colours]
@@ -96,7 +98,9 @@ def _draw(results: Sequence[Result], path: Path) -> None:
                 color=colours[name],
             )
             axes.bar_label(
-                bars, [f"{r:.2f}" if name == "ours" else f"{r:.1f}" for r in ratios], fontsize=6.5
+                bars,
+                [f"{r:.2f}" if name == "ours" or len(names) < 3 else f"{r:.1f}" for r in ratios],
+                fontsize=6.5,
             )
         axes.axhline(1, color="black", linewidth=0.7, zorder=0)
         labels = [r.shape.split(", ")[-1].replace(" x ", "\nx ") for r in shown]
