@@ -14,14 +14,18 @@ Array = Any
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
 
+def for_paddle(array: Array) -> Array:
+    """Paddle takes bfloat16 as uint16."""
+    return array.view(np.uint16) if array.dtype == BFLOAT16 else array
+
+
 def to_tensor(array: Array | None, device: str, trainable: bool = False) -> Tensor:
     """Runs no Paddle kernel, so it works wherever memory can be copied."""
     if array is None:
         return None
     array = np.array(array, order="C")
     place = paddle.CPUPlace() if device == "cpu" else paddle.CUDAPlace(0)
-    bits = array.view(np.uint16) if array.dtype == BFLOAT16 else array
-    return paddle.to_tensor(bits, place=place, stop_gradient=not trainable)
+    return paddle.to_tensor(for_paddle(array), place=place, stop_gradient=not trainable)
 
 
 def to_array(tensor: Tensor) -> Array:

@@ -11,10 +11,9 @@ from paddle_ext.models import files
 from paddle_ext.models.walk import (
     Patterns,
     Report,
-    is_selected,
     named_layers,
     replace,
-    why_not_replaceable,
+    why_skipped,
 )
 
 
@@ -45,9 +44,7 @@ def add_lora(
     for name, layer in list(named_layers(model)):
         if not isinstance(layer, paddle.nn.Linear | nn.WeightOnlyLinear) or id(layer) in wrapped:
             continue
-        if not is_selected(name, include, exclude):
-            report.skipped[name] = "the patterns leave it out"
-        elif reason := why_not_replaceable(name, layer):
+        if reason := why_skipped(name, layer, include, exclude):
             report.skipped[name] = reason
         else:
             replace(model, layer, nn.LoRALinear(layer, rank, alpha))

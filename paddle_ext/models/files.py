@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from paddle_ext._dispatch import Tensor, dtype_name
-from paddle_ext.check.arrays import Array, to_array
+from paddle_ext.check.arrays import Array, for_paddle, to_array
 
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
@@ -97,15 +97,10 @@ def check_shapes(
         raise ValueError(f"{path} has the tensor {extra[0]}, which the model lacks")
 
 
-def _bits(array: Array) -> Array:
-    """Paddle takes bfloat16 as uint16."""
-    return array.view("uint16") if array.dtype.name == "bfloat16" else array
-
-
 def assign(tensor: Tensor, array: Array) -> None:
     """Converts the array to the tensor's dtype."""
-    tensor.set_value(_bits(array.astype(dtype_name(tensor))))
+    tensor.set_value(for_paddle(array.astype(dtype_name(tensor))))
 
 
 def on_place(array: Array, place: Any) -> Tensor:
-    return paddle.to_tensor(_bits(array), place=place)
+    return paddle.to_tensor(for_paddle(array), place=place)

@@ -13,10 +13,10 @@ from paddle_ext.models import files
 from paddle_ext.models.walk import (
     Patterns,
     Report,
-    is_selected,
     named_layers,
     replace,
     why_not_replaceable,
+    why_skipped,
 )
 from paddle_ext.nn.weight_only import packed_shapes
 
@@ -28,9 +28,7 @@ def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) 
     for name, layer in layers:
         if not isinstance(layer, paddle.nn.Linear):
             continue
-        if not is_selected(name, include, exclude):
-            report.skipped[name] = "the patterns leave it out"
-        elif reason := why_not_replaceable(name, layer):
+        if reason := why_skipped(name, layer, include, exclude):
             report.skipped[name] = reason
         elif owners[id(layer.weight)] > 1:
             report.skipped[name] = "its weight is tied to another layer's"

@@ -38,7 +38,7 @@ def named_layers(model: Layer) -> Iterator[tuple[str, Layer]]:
     return model.named_sublayers(include_self=True)
 
 
-def is_selected(name: str, include: Patterns, exclude: Patterns) -> bool:
+def _is_selected(name: str, include: Patterns, exclude: Patterns) -> bool:
     """A pattern is a shell-style one, for the whole name or for its last parts."""
 
     def matches(patterns: Patterns) -> bool:
@@ -60,6 +60,12 @@ def why_not_replaceable(name: str, layer: Layer) -> str | None:
     if not has_forward_of(layer, paddle.nn.Linear, nn.Linear, nn.WeightOnlyLinear):
         return f"{type(layer).__name__} has its own forward"
     return None
+
+
+def why_skipped(name: str, layer: Layer, include: Patterns, exclude: Patterns) -> str | None:
+    if not _is_selected(name, include, exclude):
+        return "the patterns leave it out"
+    return why_not_replaceable(name, layer)
 
 
 def replace(model: Layer, old: Layer, new: Layer) -> None:
