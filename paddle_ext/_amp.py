@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import paddle
+from paddle.amp.auto_cast import amp_state
 from paddle.base import core
 
 from paddle_ext._dispatch import Tensor, dtype_name
@@ -12,9 +13,16 @@ from paddle_ext._dispatch import Tensor, dtype_name
 _AMP_OFF = core.AmpLevel.O0
 _CASTABLE = ("float16", "bfloat16", "float32")
 
+in_auto_cast = amp_state
+"""Falsy outside every `auto_cast` block. Asking for the settings costs twenty times as much."""
+
+cublas_allows_tf32 = core.get_cublas_switch if paddle.is_compiled_with_cuda() else lambda: False
+
 
 def _state() -> Any:
     """Paddle's AMP settings, or None when AMP is off."""
+    if not in_auto_cast():
+        return None
     if hasattr(core, "_get_amp_op_list"):
         state = core._get_amp_attrs()
     else:
@@ -66,7 +74,3 @@ def cast_like(model: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
 
 def cast_to_float32(*tensors: Tensor) -> tuple[Tensor, ...]:
     return cast("float32", *tensors) if _state() else tensors
-
-
-def cublas_allows_tf32() -> bool:
-    return paddle.is_compiled_with_cuda() and core.get_cublas_switch()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -18,8 +17,10 @@ Tensor = Any
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _PADDLE_3 = int(paddle.__version__.split(".")[0]) != 2
 _TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable, *([paddle.pir.Value] if _PADDLE_3 else []))
+_run_custom_op = (paddle._C_ops if _PADDLE_3 else paddle.base.core.eager)._run_custom_op
 _in_dynamic_mode = paddle.in_dynamic_mode
 _is_grad_enabled = paddle.is_grad_enabled
+_thread = paddle.base.framework.global_var
 
 
 def traceable(function: _Function) -> _Function:
@@ -28,11 +29,13 @@ def traceable(function: _Function) -> _Function:
     return marker(function)
 
 
+@functools.lru_cache(typed=True)
+def _name_of(dtype: Any) -> str:
+    return dtype.name.lower().replace("fp", "float").replace("bf16", "bfloat16")
+
+
 def dtype_name(tensor: Tensor) -> str:
-    name = tensor.dtype.name.lower()
-    return {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}.get(
-        name, name
-    )
+    return _name_of(tensor.dtype)
 
 
 def check_tensor(op: str, name: str, value: object) -> None:
@@ -41,48 +44,56 @@ def check_tensor(op: str, name: str, value: object) -> None:
         raise TypeError(f"{op}: {name} is {came}; it must be a Paddle tensor")
 
 
-@functools.cache
-def _find(name: str) -> Any:
-    return native().find_op(name)
+class _Native:
+    """A registered op. Its signature is read once, as each read builds new lists."""
+
+    def __init__(self, name: str) -> None:
+        self.op, self.registered = native().find_op(name), native().OP_PREFIX + name
+        self.name, self.outputs, self.run_eagerly = (
+            self.op.name,
+            self.op.outputs,
+            self.op.run_eagerly,
+        )
+        self.inputs = [(declared.partition("@")[0], "@" in declared) for declared in self.op.inputs]
+
+    def by_name(self, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        """The inputs that are present, after a check that they are tensors."""
+        present = {}
+        for (name, optional), value in zip(self.inputs, inputs, strict=True):
+            if value is not None or not optional:
+                check_tensor(self.name, name, value)
+                present[name] = value
+        return present
+
+    def run_through_paddle(
+        self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]
+    ) -> list[Tensor]:
+        op, values = self.op, self.op.paddle_attrs(attrs)
+        if _in_dynamic_mode():
+            return _run_custom_op(self.registered, *inputs, *values)
+        op.check([None if t is None else (t.shape, dtype_name(t)) for t in inputs], attrs)
+        if _PADDLE_3 and paddle.framework.in_pir_mode():
+            return list(_run_custom_op(self.registered, *inputs, *values))
+        helper = LayerHelper(self.registered)
+        outputs = {
+            key: helper.create_variable_for_type_inference("float32") if i < 0 else inputs[i]
+            for key, i in zip(op.outputs, map(op.in_place_of, range(len(op.outputs))), strict=True)
+        }
+        helper.append_op(
+            type=self.registered,
+            inputs={k: v for k, v in zip(op.inputs, inputs, strict=True) if v is not None},
+            outputs=outputs,
+            attrs=dict(zip(op.attrs, values, strict=True)),
+        )
+        return list(outputs.values())
+
+
+_find = functools.cache(_Native)
 
 
 def _form(name: str, wanted: Sequence[str], every: Sequence[str]) -> str:
     """The registered name for one set of gradients (see custom_ops/binding/forms.cc)."""
     return name if len(wanted) in (0, len(every)) else "_".join([name, "for", *wanted])
-
-
-def _through_paddle(form: str, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]) -> list[Tensor]:
-    op, name = _find(form), native().OP_PREFIX + form
-    values = op.paddle_attrs(attrs)
-    if not _in_dynamic_mode():
-        op.check([None if t is None else (t.shape, dtype_name(t)) for t in inputs], attrs)
-    if _PADDLE_3 and paddle.framework.in_dynamic_or_pir_mode():
-        return list(paddle._C_ops._run_custom_op(name, *inputs, *values))
-    if _in_dynamic_mode():
-        return list(paddle.base.core.eager._run_custom_op(name, *inputs, *values))
-    helper = LayerHelper(name)
-    outputs = {
-        key: helper.create_variable_for_type_inference("float32") if i < 0 else inputs[i]
-        for key, i in zip(op.outputs, map(op.in_place_of, range(len(op.outputs))), strict=True)
-    }
-    helper.append_op(
-        type=name,
-        inputs={k: v for k, v in zip(op.inputs, inputs, strict=True) if v is not None},
-        outputs=outputs,
-        attrs=dict(zip(op.attrs, values, strict=True)),
-    )
-    return list(outputs.values())
-
-
-def _by_name(op: Any, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
-    """The inputs that are present, after a check that they are tensors."""
-    present = {}
-    for declared, value in zip(op.inputs, inputs, strict=True):
-        name, _, optional = declared.partition("@")
-        if value is not None or not optional:
-            check_tensor(op.name, name, value)
-            present[name] = value
-    return present
 
 
 class Op:
@@ -93,22 +104,29 @@ class Op:
     ) -> None:
         self.name, self.gradients, self.differentiable = name, gradients, differentiable
 
+    @functools.cached_property
+    def _op(self) -> _Native:
+        return _find(self.name)
+
     def __call__(
         self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...], frozen: Sequence[str] = ()
     ) -> list[Tensor]:
-        op = _find(self.name)
-        if _in_dynamic_mode():
-            records = _is_grad_enabled() and bool(self.gradients)
-            if outputs := op.run_eagerly(inputs, attrs, records):
+        if tracer := _thread._dygraph_tracer_:  # Eager mode, without the cost of a call.
+            records = tracer._has_grad if self.gradients else False
+            if outputs := self._op.run_eagerly(inputs, attrs, records):
                 return outputs
-        present = _by_name(op, inputs)
+        op = self._op
+        present = op.by_name(inputs)
         wanted = [
             name
             for name in self.gradients
             if name in present and name not in frozen and not present[name].stop_gradient
         ]
-        with paddle.no_grad() if _in_dynamic_mode() and not wanted else contextlib.nullcontext():
-            outputs = _through_paddle(_form(self.name, wanted, self.gradients), inputs, attrs)
+        run = _find(_form(self.name, wanted, self.gradients)).run_through_paddle
+        if tracer and not wanted:
+            with paddle.no_grad():
+                return run(inputs, attrs)
+        outputs = run(inputs, attrs)
         for name, output in zip(op.outputs, outputs, strict=True):
             if not wanted or name not in self.differentiable:
                 output.stop_gradient = True
@@ -130,12 +148,12 @@ class GradientOp:
             raise ValueError(
                 f"{op.name}: wanted is {wanted!r}; it must be a list of names from {self.gradients}"
             )
-        present = _by_name(op, inputs)
+        present = op.by_name(inputs)
         names = [name for name in self.gradients if name in wanted and name in present]
         form, outputs = _form(self.name, names, self.gradients), []
         if names and _in_dynamic_mode():
             outputs = _find(form).run_eagerly(inputs, attrs, _is_grad_enabled())
         if names and not outputs:
-            outputs = _through_paddle(form, inputs, attrs)
+            outputs = _find(form).run_through_paddle(inputs, attrs)
         found = dict(zip(names, outputs, strict=True))
         return tuple(found.get(name) for name in self.gradients)

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 
 from paddle_ext import _amp, ops
 from paddle_ext._dispatch import Tensor, check_tensor, traceable
 from paddle_ext.ops import norm, rank
+from paddle_ext.ops.linear import _FORWARD as _LINEAR
 
 __all__ = ["layer_norm", "linear", "rank_attention", "rms_norm", "weight_only_linear"]
 
 
-def _begin_norm_axis(op: str, x: Tensor, normalized_shape: int | Sequence[int]) -> int:
+def _begin_norm_axis(op: str, x: Tensor, normalized_shape: Any) -> int:
     check_tensor(op, "x", x)
-    last = list(normalized_shape) if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    last = list(normalized_shape) if hasattr(normalized_shape, "__len__") else [normalized_shape]
     shape = list(x.shape)
     axis = len(shape) - len(last)
-    fits = axis >= 0 and all(a in (b, -1) for a, b in zip(shape[axis:], last, strict=True))
+    fits = shape[axis:] == last or (
+        axis >= 0 and all(a in (b, -1) for a, b in zip(shape[axis:], last, strict=True))
+    )
     if not last or not fits:
         raise ValueError(
             f"{op}: normalized_shape is {last}; it must be the last sizes of x, "
@@ -51,7 +55,9 @@ def layer_norm(
     """
     axis = _begin_norm_axis("layer_norm", x, normalized_shape)
     attrs = (epsilon, axis, norm.resolve_variant(variant))
-    x, residual, weight, bias = _amp.cast_for_norm(x, residual, _flat(weight), _flat(bias))
+    weight, bias = _flat(weight), _flat(bias)
+    if _amp.in_auto_cast():
+        x, residual, weight, bias = _amp.cast_for_norm(x, residual, weight, bias)
     if residual is None:
         return norm.LAYER_NORM((x, weight, bias), attrs)[0]
     return tuple(norm.ADD_LAYER_NORM((x, residual, weight, bias), attrs)[:2])
@@ -74,7 +80,9 @@ def rms_norm(
     """
     axis = _begin_norm_axis("rms_norm", x, normalized_shape)
     attrs = (epsilon, axis, norm.resolve_variant(variant))
-    x, residual, weight = _amp.cast_for_norm(x, residual, _flat(weight))
+    weight = _flat(weight)
+    if _amp.in_auto_cast():
+        x, residual, weight = _amp.cast_for_norm(x, residual, weight)
     if residual is None:
         return norm.RMS_NORM((x, weight), attrs)[0]
     return tuple(norm.ADD_RMS_NORM((x, residual, weight), attrs)[:2])
@@ -85,8 +93,9 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, name: str | None = None
 ) -> Tensor:
     """x @ weight + bias. float32 follows Paddle's TF32 switch for cuBLAS."""
-    x, weight, bias = _amp.cast_for_matmul(x, weight, bias)
-    return ops.linear_v2(x, weight, bias, allow_tf32=_amp.cublas_allows_tf32())
+    if _amp.in_auto_cast():
+        x, weight, bias = _amp.cast_for_matmul(x, weight, bias)
+    return _LINEAR((x, weight, bias), (False, _amp.cublas_allows_tf32()))[0]
 
 
 @traceable

@@ -21,7 +21,9 @@ def _flag(name: str) -> Callable[[], bool]:
     flags = paddle.base.core.globals()
     if name in flags:
         return lambda: flags[name]
-    return lambda: os.environ.get(name, "").lower() in ("1", "true", "yes", "on")
+    # A miss in os.environ itself raises inside, which would be a fifth of a small call's time.
+    environment, key = vars(os.environ)["_data"], os.fsencode(name)
+    return lambda: key in environment and environment[key].lower() in (b"1", b"true", b"yes", b"on")
 
 
 _wants_fast = _flag("FLAGS_use_apex_layer_norm_kernel")
