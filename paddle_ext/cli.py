@@ -1,4 +1,4 @@
-"""The command line: `python -m paddle_ext check | build | info`."""
+"""The command line: `python -m paddle_ext check | build | info | quantize`."""
 
 from __future__ import annotations
 
@@ -28,6 +28,18 @@ def _info(_: argparse.Namespace) -> int:
     return 0
 
 
+def _quantize(arguments: argparse.Namespace) -> int:
+    import paddle
+
+    from paddle_ext.models import quantize_checkpoint
+
+    paddle.set_device("cpu")
+    options = {key: value for key, value in vars(arguments).items() if value is not None}
+    del options["run"]
+    quantize_checkpoint(**options)
+    return 0
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("python -m paddle_ext", description=paddle_ext.__doc__)
     parser.add_argument("--version", action="version", version=paddle_ext.__version__)
@@ -35,7 +47,7 @@ def _parser() -> argparse.ArgumentParser:
 
     check = commands.add_parser("check", help="run every op, and compare its result and time")
     check.add_argument(
-        "--weights", type=Path, metavar="FILE.safetensors", help="use a checkpoint's tensors"
+        "--weights", type=Path, metavar="CHECKPOINT", help="use a safetensors checkpoint's tensors"
     )
     check.add_argument("--device", choices=["cpu", "gpu"], help="default: the GPU if there is one")
     check.set_defaults(run=_check)
@@ -43,6 +55,27 @@ def _parser() -> argparse.ArgumentParser:
         run=_build
     )
     commands.add_parser("info", help="say what the library was built for").set_defaults(run=_info)
+
+    quantize = commands.add_parser("quantize", help="quantize a checkpoint's linear layers")
+    quantize.add_argument(
+        "source", metavar="IN", help="a safetensors file, an index of shards, or their folder"
+    )
+    quantize.add_argument("target", metavar="OUT", help="the file to write, for load_quantized")
+    quantize.add_argument("--algo", help="as in paddle_ext.quantize (default: weight_only_int8)")
+    quantize.add_argument("--group-size", type=int, help="64 or 128 (default: one scale a channel)")
+    for name, effect in [("include", "quantize only"), ("exclude", "do not quantize")]:
+        quantize.add_argument(
+            f"--{name}",
+            action="append",
+            metavar="PATTERN",
+            help=f"{effect} these layers; may be repeated",
+        )
+    quantize.add_argument(
+        "--layout",
+        choices=["KN", "NK"],
+        help="of linear weights: Paddle's or PyTorch's (default: from the file)",
+    )
+    quantize.set_defaults(run=_quantize)
     return parser
 
 
@@ -52,6 +85,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         require_paddle()
         return arguments.run(arguments)
-    except (SetupError, ValueError, OSError) as error:
+    except (SetupError, ValueError, OSError, MemoryError) as error:
         print(f"paddle_ext: {error}", file=sys.stderr)
         return 2

@@ -56,9 +56,9 @@ def test_bad_checkpoints(checkpoint, capsys):
         assert main(["check", "--weights", str(path)]) == 2
         return capsys.readouterr().err
 
-    assert "not a file" in refusal(checkpoint.parent)
+    assert "not a file" in refusal(checkpoint.parent / "absent")
     checkpoint.write_bytes(checkpoint.read_bytes()[:-10])
-    assert "must be a whole .safetensors file" in refusal(checkpoint)
+    assert "is cut off in the tensor" in refusal(checkpoint)
     save_file({"w": np.full((2, 2), np.nan, "float32")}, checkpoint)
     assert "w in" in refusal(checkpoint)
     save_file({"w": np.ones(2, "int32")}, checkpoint)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import os
 import weakref
 
 import numpy as np
@@ -13,7 +14,6 @@ from support import to_static
 import paddle_ext
 from paddle_ext import nn
 from paddle_ext.check import reference, samples
-from paddle_ext.models import files
 
 # The product runs in bfloat16, which rounds x, the bias and the result to 8 bits each.
 BFLOAT16_STEPS = 3 * 2.0**-7
@@ -201,7 +201,7 @@ def test_a_file_that_does_not_fit_changes_nothing(x, tmp_path):
             paddle_ext.load_quantized(other, path)
         np.testing.assert_array_equal(other(x), before)
 
-    refused(r"head\.bias in .* has shape \[7\]; the model needs \[9\]")
+    refused(r"head\.weight in .* has shape \[40, 7\]; the model needs \[40, 9\]")
     path.write_bytes(path.read_bytes()[:-10])
     refused(r"is cut off in the tensor .*quant_weight")
     save_file({"w": np.ones(1)}, path)
@@ -211,12 +211,11 @@ def test_a_file_that_does_not_fit_changes_nothing(x, tmp_path):
 
 
 def test_a_failed_save_keeps_the_old_file(x, tmp_path, monkeypatch):
-    def fail(tensors, partial, metadata):
-        partial.write_bytes(b"half")
+    def fail(descriptor):
         raise OSError("no space left")
 
     (tmp_path / "model").write_bytes(b"old")
-    monkeypatch.setattr(files, "save_file", fail)
+    monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="no space"):
         paddle_ext.save_quantized(Model(), tmp_path / "model")
     assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("model", b"old")]

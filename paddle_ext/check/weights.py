@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from paddle_ext.check.arrays import Array
-
-_FLOATS = {"F16", "BF16", "F32", "F64"}
+from paddle_ext.checkpoint import Checkpoint
 
 
 class Weight(NamedTuple):
@@ -31,30 +29,20 @@ def random_weights(rng: np.random.Generator) -> list[Weight]:
 
 def checkpoint_weights(path: Path) -> Iterator[Weight]:
     """Reads one tensor at a time."""
-    if not path.is_file():
-        raise ValueError(
-            f"--weights is {path}, which is not a file; it must be a .safetensors file"
-        )
-    try:
-        with safe_open(path, "np") as file:
-            slices = {name: file.get_slice(name) for name in sorted(file.keys())}
-            shapes = {k: s.get_shape() for k, s in slices.items() if s.get_dtype() in _FLOATS}
-            for name, shape in shapes.items():
-                is_norm = len(shape) == 1 and name.endswith(("weight", "gamma"))
-                if 0 in shape or not (is_norm or len(shape) == 2):
-                    continue
-                bias_name = name.removesuffix("weight").removesuffix("gamma")
-                bias_name += "beta" if name.endswith("gamma") else "bias"
-                values = file.get_tensor(name)
-                if not np.isfinite(values).all():
-                    raise ValueError(f"{name} in {path} holds NaN or Inf; it must be finite")
-                if shapes.get(bias_name) not in (shape[:1], shape[-1:]):
-                    yield Weight(name, values, None)
-                    continue
-                bias = file.get_tensor(bias_name)
-                # The bias tells [N, K] from [K, N].
-                yield Weight(name, values if len(bias) == shape[-1] else values.T, bias)
-    except SafetensorError as error:
-        raise ValueError(
-            f"--weights is {path}; it must be a whole .safetensors file ({error})"
-        ) from None
+    file = Checkpoint(path)
+    shapes = {name: spec.shape for name, spec in sorted(file.specs.items()) if spec.is_float}
+    for name, shape in shapes.items():
+        is_norm = len(shape) == 1 and name.endswith(("weight", "gamma"))
+        if 0 in shape or not (is_norm or len(shape) == 2):
+            continue
+        bias_name = name.removesuffix("weight").removesuffix("gamma")
+        bias_name += "beta" if name.endswith("gamma") else "bias"
+        values = file.read(name)
+        if not np.isfinite(values).all():
+            raise ValueError(f"{name} in {path} holds NaN or Inf; it must be finite")
+        if shapes.get(bias_name) not in (shape[:1], shape[-1:]):
+            yield Weight(name, values, None)
+            continue
+        bias = file.read(bias_name)
+        # The bias tells [N, K] from [K, N].
+        yield Weight(name, values if len(bias) == shape[-1] else values.T, bias)

@@ -7,6 +7,7 @@ from paddle.nn import Layer
 
 from paddle_ext import nn
 from paddle_ext._dispatch import Tensor
+from paddle_ext.checkpoint import PathLike
 from paddle_ext.models import files
 from paddle_ext.models.walk import (
     Patterns,
@@ -24,7 +25,7 @@ def _adapted(model: Layer) -> dict[str, nn.LoRALinear]:
 def _adapters(model: Layer) -> dict[str, Tensor]:
     layers = _adapted(model)
     return {
-        f"{name}.{key}": getattr(layers[name], key)
+        f"{name}.{key}".removeprefix("."): getattr(layers[name], key)
         for name in layers
         for key in ("lora_a", "lora_b")
     }
@@ -38,17 +39,18 @@ def add_lora(
     include: Patterns = "*",
     exclude: Patterns = (),
 ) -> Report:
-    """Wrap Linear and WeightOnlyLinear layers in LoRALinear, and freeze all but the adapters."""
-    report = Report()
+    """Wrap float and quantized linear layers in LoRALinear, and freeze all but the adapters."""
+    report, new = Report(), {}
     wrapped = {id(layer.base) for layer in _adapted(model).values()}
-    for name, layer in list(named_layers(model)):
-        if not isinstance(layer, paddle.nn.Linear | nn.WeightOnlyLinear) or id(layer) in wrapped:
+    for name, layer in named_layers(model):
+        if not isinstance(layer, paddle.nn.Linear | nn.QuantizedLinear) or id(layer) in wrapped:
             continue
         if reason := why_skipped(name, layer, include, exclude):
             report.skipped[name] = reason
         else:
-            replace(model, layer, nn.LoRALinear(layer, rank, alpha))
+            new[layer] = nn.LoRALinear(layer, rank, alpha)
             report.replaced[name] = f"LoRA of rank {rank}"
+    replace(model, new)
     adapters = {id(tensor) for tensor in _adapters(model).values()}
     if not adapters:
         raise ValueError(
@@ -60,23 +62,31 @@ def add_lora(
     return report
 
 
-def save_lora(model: Layer, path: files.PathLike) -> None:
+def save_lora(model: Layer, path: PathLike) -> None:
     """Write the adapters alone."""
     layers = {name: {"scaling": layer.scaling} for name, layer in _adapted(model).items()}
     if not layers:
         raise ValueError("model has no adapters; it must have been through add_lora")
-    files.write(path, "lora", _adapters(model), layers)
+    files.save(path, "lora", _adapters(model), layers)
 
 
-def load_lora(model: Layer, path: files.PathLike) -> None:
+def load_lora(model: Layer, path: PathLike) -> None:
     """Load into a model that `add_lora` has given adapters of the same rank."""
-    arrays, layers = files.read(path, "lora")
-    adapters = _adapters(model)
-    files.check_shapes(path, arrays, {name: tensor.shape for name, tensor in adapters.items()})
-    for name, layer in _adapted(model).items():
-        layer.scaling = layers[name]["scaling"]
+    file, described = files.open_file(path, "lora")
+    adapters, layers = _adapters(model), _adapted(model)
     for name, tensor in adapters.items():
-        files.assign(tensor, arrays[name])
+        files.check_tensor(file, name, files.spec_of(tensor))
+    files.refuse_extra(file, file.specs.keys() - adapters.keys())
+    for name in layers:
+        scaling = described.get(name, {}).get("scaling")
+        if not isinstance(scaling, int | float) or not abs(scaling) < 1e38:
+            raise ValueError(
+                f"{name} in {path} has scaling {scaling!r:.40}; it must be a finite number"
+            )
+    for name, tensor in adapters.items():
+        files.assign(tensor, file.read(name))
+    for name, layer in layers.items():
+        layer.scaling = described[name]["scaling"]
 
 
 def merge_lora(model: Layer) -> Report:
@@ -86,6 +96,6 @@ def merge_lora(model: Layer) -> Report:
         if not name:
             report.skipped[name] = "it has no parent to hold its replacement; call its merged()"
             continue
-        replace(model, layer, layer.merged())
+        replace(model, {layer: layer.merged()})
         report.replaced[name] = "paddle_ext.nn.Linear"
     return report

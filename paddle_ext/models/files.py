@@ -4,103 +4,122 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import paddle
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+import numpy as np
 
 from paddle_ext._dispatch import Tensor, dtype_name
 from paddle_ext.check.arrays import Array, for_paddle, to_array
+from paddle_ext.checkpoint import DTYPES, Checkpoint, PathLike, Spec, parse_object
 
 FORMAT_VERSION = 1
-PathLike = str | os.PathLike[str]
+Layers = dict[str, dict[str, Any]]
+_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def write(path: PathLike, kind: str, tensors: Mapping[str, Tensor], layers: dict[str, Any]) -> None:
-    path = Path(path)
-    if not path.parent.is_dir() or path.is_dir():
-        raise ValueError(f"path is {path}; it must name a file in a folder that exists")
-    metadata = {
+def describe(kind: str, layers: Layers) -> dict[str, str]:
+    """A file's metadata."""
+    return {
         "format": f"paddle_ext.{kind}",
         "format_version": str(FORMAT_VERSION),
         "layers": json.dumps(layers),
     }
+
+
+def write(
+    path: PathLike,
+    specs: Mapping[str, Spec],
+    arrays: Iterable[tuple[str, Array]],
+    metadata: dict[str, str],
+) -> None:
+    """Holds one array at a time, where the library's writer needs them all at once."""
+    path = Path(path)
+    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
+        raise ValueError(f"path is {path}; it must name a file in a folder that exists")
+    entries: dict[str, Any] = {}
+    end = 0
+    for name in sorted(
+        specs, key=lambda name: -np.dtype(specs[name].dtype).itemsize
+    ):  # To align them.
+        spec = specs[name]
+        if spec.dtype not in _CODES:
+            raise ValueError(f"{name} has dtype {spec.dtype}, which safetensors cannot hold")
+        entries[name] = {
+            "dtype": _CODES[spec.dtype],
+            "shape": spec.shape,
+            "data_offsets": [end, end + spec.nbytes],
+        }
+        end += spec.nbytes
+    header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
+    header += b" " * (-len(header) % 8)
+
     partial = path.with_name(f".{path.name}.partial-{os.urandom(4).hex()}")
     try:
-        save_file({name: to_array(tensor) for name, tensor in tensors.items()}, partial, metadata)
-        with partial.open("rb") as file:
+        with partial.open("xb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for name, array in arrays:
+                assert Spec(list(array.shape), array.dtype.name) == specs[name], name
+                file.seek(8 + len(header) + entries.pop(name)["data_offsets"][0])
+                file.write(array.ravel().view(np.uint8))
+            assert not entries, list(entries)
+            file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _first_cut_tensor(path: Path) -> str | None:
-    """The library refuses a short file without saying what is lost."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        try:
-            header = json.loads(file.read(min(length, size, 1 << 27)))
-            ends = sorted(
-                (v["data_offsets"][1], k) for k, v in header.items() if k != "__metadata__"
-            )
-            return next((name for end, name in ends if 8 + length + end > size), None)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            return None
+def spec_of(tensor: Tensor) -> Spec:
+    return Spec(list(tensor.shape), dtype_name(tensor))
 
 
-def read(path: PathLike, kind: str) -> tuple[dict[str, Array], dict[str, Any]]:
-    """The tensors, and the description of the layers."""
-    path = Path(path)
-    if not path.is_file():
-        raise FileNotFoundError(f"path is {path}; it must be a file that exists")
-    try:
-        with safe_open(path, "np") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != f"paddle_ext.{kind}":
-                raise ValueError(
-                    f"{path} has format {metadata.get('format')!r}; it must be 'paddle_ext.{kind}'"
-                )
-            if metadata.get("format_version") != str(FORMAT_VERSION):
-                raise ValueError(
-                    f"{path} has format version {metadata.get('format_version')}; "
-                    f"this paddle_ext reads {FORMAT_VERSION}"
-                )
-            names = file.keys()
-            return {name: file.get_tensor(name) for name in names}, json.loads(
-                metadata.get("layers", "{}")
-            )
-    except SafetensorError as error:
-        cut = _first_cut_tensor(path)
-        problem = (
-            f"is cut off in the tensor {cut}" if cut else f"is not a safetensors file ({error})"
+def save(path: PathLike, kind: str, tensors: Mapping[str, Tensor], layers: Layers) -> None:
+    arrays = ((name, to_array(tensor)) for name, tensor in tensors.items())
+    specs = {name: spec_of(tensor) for name, tensor in tensors.items()}
+    write(path, specs, arrays, describe(kind, layers))
+
+
+def open_file(path: PathLike, kind: str) -> tuple[Checkpoint, Layers]:
+    """The file, and its description of the layers."""
+    file = Checkpoint(path)
+    found, version = file.metadata.get("format"), file.metadata.get("format_version")
+    if found != f"paddle_ext.{kind}":
+        raise ValueError(f"{path} has format {found!r}; it must be 'paddle_ext.{kind}'")
+    if version != str(FORMAT_VERSION):
+        raise ValueError(
+            f"{path} has format version {version}; this paddle_ext reads {FORMAT_VERSION}"
         )
-        raise ValueError(f"{path} {problem}") from None
-
-
-def check_shapes(
-    path: PathLike, arrays: Mapping[str, Array], needed: Mapping[str, list[int]]
-) -> None:
-    for name, shape in needed.items():
-        if name not in arrays:
-            raise ValueError(f"{path} lacks the tensor {name}, which the model has")
-        if list(arrays[name].shape) != list(shape):
+    layers = parse_object(file.metadata.get("layers", "{}").encode(), f"`layers` in {path}")
+    for name, options in layers.items():
+        if not isinstance(options, dict):
             raise ValueError(
-                f"{name} in {path} has shape {list(arrays[name].shape)}; "
-                f"the model needs {list(shape)}"
+                f"{path} describes {name} as {options!r:.40}; it must be a JSON object"
             )
-    if extra := sorted(arrays.keys() - needed.keys()):
-        raise ValueError(f"{path} has the tensor {extra[0]}, which the model lacks")
+    return file, layers
+
+
+def check_tensor(file: Checkpoint, name: str, needed: Spec, exact: bool = False) -> None:
+    """Unless `exact`, one float dtype can stand for another."""
+    found = file.specs.get(name)
+    if found is None:
+        raise ValueError(f"{file.path} lacks the tensor {name}, which the model has")
+    if found.shape != needed.shape:
+        raise ValueError(
+            f"{name} in {file.path} has shape {found.shape}; the model needs {needed.shape}"
+        )
+    if found.dtype != needed.dtype and (exact or not (found.is_float and needed.is_float)):
+        raise ValueError(
+            f"{name} in {file.path} has dtype {found.dtype}; the model needs {needed.dtype}"
+        )
+
+
+def refuse_extra(file: Checkpoint, names: Iterable[str]) -> None:
+    if extra := sorted(names):
+        raise ValueError(f"{file.path} has the tensor {extra[0]}, which the model lacks")
 
 
 def assign(tensor: Tensor, array: Array) -> None:
     """Converts the array to the tensor's dtype."""
-    tensor.set_value(for_paddle(array.astype(dtype_name(tensor))))
-
-
-def on_place(array: Array, place: Any) -> Tensor:
-    return paddle.to_tensor(for_paddle(array), place=place)
+    tensor.set_value(for_paddle(np.asarray(array, dtype_name(tensor), order="C")))

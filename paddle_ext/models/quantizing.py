@@ -1,4 +1,4 @@
-"""Turns a model's Linear layers into WeightOnlyLinear, and saves and loads the result."""
+"""Turns a model's Linear layers into quantized ones."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ import paddle
 from paddle.nn import Layer
 from tqdm import tqdm
 
-from paddle_ext import nn
-from paddle_ext.models import files
+from paddle_ext.models.algos import layer_for
 from paddle_ext.models.walk import (
     Patterns,
     Report,
+    layer_at,
     named_layers,
     replace,
-    why_not_replaceable,
     why_skipped,
 )
-from paddle_ext.nn.weight_only import packed_shapes
 
 
 def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) -> list[str]:
@@ -46,65 +44,17 @@ def quantize(
     exclude: Patterns = (),
     progress: bool = True,
 ) -> Report:
-    """Turn Linear layers into WeightOnlyLinear, in place.
+    """Turn Linear layers into the quantized layer for `algo`, in place.
 
     Each float weight is let go before the next layer is touched. `include` and `exclude` are
     shell-style patterns for a layer's name or its last parts, such as "lm_head" or "layers.0.*".
     """
-    packed_shapes(0, 0, algo, group_size)  # Refuses bad options, even if no layer is chosen.
-    report = Report()
+    kind, report = layer_for(algo, group_size), Report()
     for name in tqdm(_choose(model, include, exclude, report), "quantizing", disable=not progress):
-        linear = dict(named_layers(model))[name]
-        replace(model, linear, nn.WeightOnlyLinear.from_linear(linear, algo, group_size))
+        linear = layer_at(model, name)
+        try:
+            replace(model, {linear: kind.from_linear(linear, algo, group_size)})
+        except ValueError as error:
+            raise ValueError(f"{name}.weight: {error}") from None
         report.replaced[name] = algo + (f", groups of {group_size}" if group_size > 0 else "")
     return report
-
-
-def save_quantized(model: Layer, path: files.PathLike) -> None:
-    """Write the model's whole state to one safetensors file."""
-    layers = {
-        name: {"algo": layer.algo, "group_size": layer.group_size}
-        for name, layer in named_layers(model)
-        if isinstance(layer, nn.WeightOnlyLinear)
-    }
-    files.write(path, "quantized", model.state_dict(), layers)
-
-
-def load_quantized(model: Layer, path: files.PathLike) -> None:
-    """Load what `save_quantized` wrote into a float or quantized model of the same structure.
-
-    A file that does not fit raises before the model is changed.
-    """
-    arrays, described = files.read(path, "quantized")
-    layers, state = dict(named_layers(model)), model.state_dict()
-    needed = {name: tensor.shape for name, tensor in state.items()}
-    swaps = []
-    for name, options in described.items():
-        old = layers.get(name)
-        if old is None or why_not_replaceable(name, old):
-            raise ValueError(
-                f"{path} has the tensor {name}.quant_weight; "
-                f"the model must have a Linear named {name!r}"
-            )
-        is_quantized = isinstance(old, nn.WeightOnlyLinear)
-        k, n = (old.in_features, old.out_features) if is_quantized else old.weight.shape
-        algo, group_size = options.get("algo"), options.get("group_size")
-        shapes = packed_shapes(k, n, algo, group_size)
-        # A layer that the model holds twice has its tensors under both names.
-        first = old.quant_weight if is_quantized else old.weight
-        for prefix in [key.rpartition(".")[0] for key, tensor in state.items() if tensor is first]:
-            needed.pop(f"{prefix}.weight", None)
-            needed |= {f"{prefix}.quant_weight": shapes[0], f"{prefix}.weight_scale": shapes[1]}
-        swaps.append(
-            (name, old, first.place, (algo, group_size), {"in_features": k, "out_features": n})
-        )
-    files.check_shapes(path, arrays, needed)
-
-    for name, old, place, options, sizes in swaps:
-        packed, scale = (
-            files.on_place(arrays[f"{name}.{key}"], place)
-            for key in ("quant_weight", "weight_scale")
-        )
-        replace(model, old, nn.WeightOnlyLinear(packed, scale, old.bias, *options, **sizes))
-    for name, tensor in model.state_dict().items():
-        files.assign(tensor, arrays[name])

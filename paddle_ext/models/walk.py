@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import fnmatch
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import paddle
@@ -38,16 +39,20 @@ def named_layers(model: Layer) -> Iterator[tuple[str, Layer]]:
     return model.named_sublayers(include_self=True)
 
 
-def _is_selected(name: str, include: Patterns, exclude: Patterns) -> bool:
+def layer_at(model: Layer, name: str) -> Layer | None:
+    """By any of its names: a model may hold a layer twice."""
+    parts = name.split(".") if name else []
+    return functools.reduce(
+        lambda layer, key: getattr(layer, "_sub_layers", {}).get(key), parts, model
+    )
+
+
+def matches(name: str, patterns: Patterns) -> bool:
     """A pattern is a shell-style one, for the whole name or for its last parts."""
-
-    def matches(patterns: Patterns) -> bool:
-        patterns = [patterns] if isinstance(patterns, str) else patterns
-        return any(
-            fnmatch.fnmatchcase(name, p) or fnmatch.fnmatchcase(name, f"*.{p}") for p in patterns
-        )
-
-    return matches(include) and not matches(exclude)
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    return any(
+        fnmatch.fnmatchcase(name, p) or fnmatch.fnmatchcase(name, f"*.{p}") for p in patterns
+    )
 
 
 def has_forward_of(layer: Layer, *classes: type) -> bool:
@@ -57,24 +62,26 @@ def has_forward_of(layer: Layer, *classes: type) -> bool:
 def why_not_replaceable(name: str, layer: Layer) -> str | None:
     if not name:
         return "it has no parent to hold its replacement"
-    if not has_forward_of(layer, paddle.nn.Linear, nn.Linear, nn.WeightOnlyLinear):
+    if not has_forward_of(layer, paddle.nn.Linear, nn.Linear, nn.QuantizedLinear):
         return f"{type(layer).__name__} has its own forward"
+    if isinstance(layer, paddle.nn.Linear) and "weight" not in layer._parameters:
+        return "its weight is computed, as by weight_norm"
     return None
 
 
 def why_skipped(name: str, layer: Layer, include: Patterns, exclude: Patterns) -> str | None:
-    if not _is_selected(name, include, exclude):
+    if not matches(name, include) or matches(name, exclude):
         return "the patterns leave it out"
     return why_not_replaceable(name, layer)
 
 
-def replace(model: Layer, old: Layer, new: Layer) -> None:
-    """Everywhere that the model holds `old`. Its hooks and its training mode move to `new`."""
+def replace(model: Layer, replacements: Mapping[Layer, Layer]) -> None:
+    """Everywhere that the model holds an old layer. Its hooks and training mode move to the new."""
     for _, parent in list(named_layers(model)):
         for key, child in parent._sub_layers.items():
-            if child is old:
-                parent._sub_layers[key] = new
-    new.training = old.training
-    for hooks in [name for name in vars(old) if name.startswith(_HOOKS)]:
-        # A swap, so that the hooks' handles can still remove them.
-        vars(new)[hooks], vars(old)[hooks] = vars(old)[hooks], vars(new)[hooks]
+            parent._sub_layers[key] = replacements.get(child, child)
+    for old, new in replacements.items():
+        new.training = old.training
+        for hooks in [name for name in vars(old) if name.startswith(_HOOKS)]:
+            # A swap, so that the hooks' handles can still remove them.
+            vars(new)[hooks], vars(old)[hooks] = vars(old)[hooks], vars(new)[hooks]

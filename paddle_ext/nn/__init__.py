@@ -2,6 +2,7 @@
 
 from paddle_ext.nn.dense import LayerNorm, Linear, RMSNorm
 from paddle_ext.nn.lora import LoRALinear
+from paddle_ext.nn.quantized import QuantizedLinear
 from paddle_ext.nn.rank import RankAttention, build_rank_offset
 from paddle_ext.nn.weight_only import WeightOnlyLinear
 
@@ -9,6 +10,7 @@ __all__ = [
     "LayerNorm",
     "Linear",
     "LoRALinear",
+    "QuantizedLinear",
     "RMSNorm",
     "RankAttention",
     "WeightOnlyLinear",

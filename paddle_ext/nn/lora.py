@@ -2,38 +2,49 @@
 
 from __future__ import annotations
 
+import functools
+import math
+
 import paddle
+from paddle.base.framework import EagerParamBase
 
 from paddle_ext import _amp, functional
 from paddle_ext._dispatch import Tensor, dtype_name, traceable
+from paddle_ext._native import builtins_work_on_gpu
 from paddle_ext.nn.dense import Linear
-from paddle_ext.nn.weight_only import WeightOnlyLinear
+from paddle_ext.nn.quantized import QuantizedLinear, features
+
+_gpu_adds_halves = functools.cache(builtins_work_on_gpu)
 
 
 @traceable
 def _add_update(out: Tensor, x: Tensor, down: Tensor, up: Tensor, scaling: float) -> Tensor:
     down, up = _amp.cast(dtype_name(x), down, up * scaling)
-    update = functional.linear(functional.linear(x, down), up)
-    return out + _amp.cast(dtype_name(out), update)[0]
+    update, dtype = functional.linear(functional.linear(x, down), up), dtype_name(out)
+    # Paddle's CPU kernels cannot add 16-bit floats.
+    on_gpu = paddle.get_device() != "cpu" and _gpu_adds_halves()
+    out, update = _amp.cast(dtype if on_gpu else "float32", out, update)
+    return _amp.cast(dtype, out + update)[0]
 
 
 class LoRALinear(paddle.nn.Layer):
-    """base(x) + x @ lora_a @ lora_b * alpha / rank, where `base` is a Linear or WeightOnlyLinear.
+    """base(x) + x @ lora_a @ lora_b * alpha / rank, where `base` is a Linear, or a quantized one.
 
     The adapters are float32, and start as no change. `alpha` is by default the rank.
     """
 
     def __init__(self, base: paddle.nn.Layer, rank: int = 8, alpha: float | None = None) -> None:
         super().__init__()
-        if not isinstance(base, paddle.nn.Linear | WeightOnlyLinear):
+        if not isinstance(base, paddle.nn.Linear | QuantizedLinear):
             raise TypeError(
                 f"LoRALinear: base is a {type(base).__name__}; "
-                "it must be a Linear or WeightOnlyLinear"
+                "it must be a Linear, float or quantized"
             )
         if not isinstance(rank, int) or rank < 1:
             raise ValueError(f"LoRALinear: rank is {rank!r}; it must be an int from 1 up")
-        is_quantized = isinstance(base, WeightOnlyLinear)
-        k, n = (base.in_features, base.out_features) if is_quantized else base.weight.shape
+        if alpha is not None and not (isinstance(alpha, int | float) and math.isfinite(alpha)):
+            raise ValueError(f"LoRALinear: alpha is {alpha!r}; it must be a finite number")
+        k, n = features(base)
         self.base, self.scaling = base, (rank if alpha is None else alpha) / rank
         initializer = paddle.nn.initializer
         self.lora_a = self.create_parameter(
@@ -47,16 +58,26 @@ class LoRALinear(paddle.nn.Layer):
         return _add_update(self.base(x), x, self.lora_a, self.lora_b, self.scaling)
 
     def merged(self) -> Linear:
-        """A layer with the update folded in: a float one, as quantizing would lose the update."""
+        """A layer with the update folded in: a float one, as quantizing would lose the update.
+
+        It has the dtype that the base has, or had before it was quantized.
+        """
         base, bias = self.base, self.base.bias
-        if isinstance(base, WeightOnlyLinear):
-            weight, dtype = base.dequantized(), "float32" if bias is None else dtype_name(bias)
+        if isinstance(base, QuantizedLinear):
+            weight, dtype = (
+                base.dequantized(),
+                base.float_dtype if bias is None else dtype_name(bias),
+            )
         else:
-            weight, dtype = base.weight.astype("float32"), dtype_name(base.weight)
-        update = paddle.matmul(self.lora_a.astype("float32"), self.lora_b.astype("float32"))
-        merged = Linear(*weight.shape, bias_attr=False if bias is None else None)
-        merged.to(dtype=dtype)
-        merged.weight.set_value((weight + update * self.scaling).astype(dtype).detach())
+            weight, dtype = base.weight, dtype_name(base.weight)
+        wide = "float64" if dtype == "float64" else "float32"
+        with paddle.no_grad(), paddle.amp.auto_cast(False):
+            update = paddle.matmul(self.lora_a.astype(wide), self.lora_b.astype(wide))
+            weight = (weight.astype(wide) + update * self.scaling).astype(dtype)
+        merged = Linear(1, 1, bias_attr=False)
+        merged.weight, merged._dtype = EagerParamBase.from_tensor(weight), dtype
         if bias is not None:
-            merged.bias.set_value(bias.detach())
+            merged.bias = (
+                bias if isinstance(bias, EagerParamBase) else EagerParamBase.from_tensor(bias)
+            )
         return merged

@@ -1,0 +1,15 @@
+"""The layer that serves each quantization algo. The tools know nothing else of a format."""
+
+from __future__ import annotations
+
+from paddle_ext import nn
+
+_LAYERS = {algo: layer for layer in [nn.WeightOnlyLinear] for algo in layer.ALGOS}
+
+
+def layer_for(algo: str, group_size: int) -> type[nn.QuantizedLinear]:
+    """Refuses bad options."""
+    if not isinstance(algo, str) or algo not in _LAYERS:
+        raise ValueError(f"algo is {algo!r}; it must be {' or '.join(map(repr, _LAYERS))}")
+    _LAYERS[algo].layout(0, 0, algo, group_size)
+    return _LAYERS[algo]
