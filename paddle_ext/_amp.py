@@ -68,6 +68,11 @@ def cast_for_norm(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Ten
     return *cast(dtype, x, residual), *parameters
 
 
+def exempt_from_decorate(layer: paddle.nn.Layer) -> None:
+    """`amp.decorate` will not cast the layer's tensors. Paddle 2.6 has the second spelling."""
+    layer._cast_to_low_precision = layer._cast_to_low_precison = False
+
+
 def cast_like(model: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     return cast(dtype_name(model), *tensors) if _state() and model is not None else tensors
 

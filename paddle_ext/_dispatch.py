@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import paddle
+from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 from paddle.base.layer_helper import LayerHelper
 
 from paddle_ext._native import native
@@ -65,12 +66,23 @@ class _Native:
                 present[name] = value
         return present
 
+    def _in_graph(self, declared: tuple[str, bool], tensor: Tensor) -> Tensor:
+        """Paddle 3 ends the process when an eager tensor reaches a custom op in a graph."""
+        if not isinstance(tensor, paddle.Tensor):
+            return tensor
+        if not in_to_static_mode():
+            raise TypeError(
+                f"{self.name}: {declared[0]} is an eager tensor; it must belong to the static graph"
+            )
+        return _convert_into_variable(tensor)
+
     def run_through_paddle(
         self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]
     ) -> list[Tensor]:
         op, values = self.op, self.op.paddle_attrs(attrs)
         if _in_dynamic_mode():
             return _run_custom_op(self.registered, *inputs, *values)
+        inputs = tuple(map(self._in_graph, self.inputs, inputs))
         op.check([None if t is None else (t.shape, dtype_name(t)) for t in inputs], attrs)
         if _PADDLE_3 and paddle.framework.in_pir_mode():
             return list(_run_custom_op(self.registered, *inputs, *values))

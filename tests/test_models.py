@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 import pytest
 from safetensors.numpy import save_file
-from support import to_static
+from support import PADDLE_3, to_static
 
 import paddle_ext
 from paddle_ext import nn
@@ -243,6 +243,72 @@ def test_lora_trains_saves_and_merges(x, tmp_path):
     assert_near(fresh(x), model(x), BFLOAT16_STEPS)
     with pytest.raises(ValueError, match="include is 'nothing'"):
         paddle_ext.add_lora(Model(), include="nothing")
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+def test_lora_in_each_dtype_merges_into_that_dtype(x, tmp_path, dtype):
+    def make():
+        return paddle.nn.Sequential(nn.Linear(40, 24, bias_attr=False), nn.Linear(24, 7)).to(
+            dtype=dtype
+        )
+
+    saved, model, x = make(), make(), x.astype(dtype)
+    paddle_ext.quantize(saved, progress=False)
+    paddle_ext.save_quantized(saved, tmp_path / "model")
+    paddle_ext.load_quantized(model, tmp_path / "model")
+    paddle_ext.add_lora(model)
+    model[0].lora_b.set_value(paddle.randn([8, 24]))
+    expected, bias = model(x).astype("float32"), model[1].base.bias
+    paddle_ext.merge_lora(model)
+    assert [p.dtype for p in model.parameters()] == [x.dtype] * 3 and model[1].bias is bias
+    assert_near(model(x).astype("float32"), expected, BFLOAT16_STEPS)
+
+
+def test_casting_a_quantized_model_keeps_its_packed_tensors(x):
+    model = paddle.nn.Sequential(nn.Linear(40, 7))
+    paddle_ext.quantize(model, progress=False)
+    weight, expected = model[0].dequantized(), model(x)
+    model.to(dtype="float16")
+    np.testing.assert_array_equal(model[0].dequantized(), weight)
+    assert model[0].bias.dtype == paddle.float16
+    assert_near(model(x.astype("float16")).astype("float32"), expected, BFLOAT16_STEPS)
+
+
+def test_quantize_refuses_nan_and_skips_a_computed_weight(x):
+    model = Model()
+    paddle.nn.utils.weight_norm(model.head)
+    assert "computed" in paddle_ext.quantize(model, include="head").skipped["head"]
+    model.mlp[2].weight.set_value(np.full((128, 40), np.nan, "float32"))
+    with pytest.raises(ValueError, match=r"mlp\.2\.weight: the weight holds NaN or Inf"):
+        paddle_ext.quantize(model, progress=False)
+
+
+def test_a_layer_tied_to_a_quantized_one_keeps_its_float_weight(x, tmp_path):
+    model, fresh = Model(), Model(seed=5)
+    model.tied, fresh.tied = paddle.nn.Linear(40, 7), paddle.nn.Linear(40, 7)
+    fresh.tied.weight = fresh.head.weight
+    paddle_ext.quantize(model, include="head", progress=False)
+    paddle_ext.save_quantized(model, tmp_path / "model")
+    paddle_ext.load_quantized(fresh, tmp_path / "model")
+    np.testing.assert_array_equal(fresh(x), model(x))
+    np.testing.assert_array_equal(fresh.tied(x), model.tied(x))
+
+
+@pytest.mark.skipif(not PADDLE_3, reason="Paddle 2.6 cannot quantize without a GPU")
+@pytest.mark.parametrize("algo", ["weight_only_int8", "weight_only_int4"])
+def test_a_layer_takes_the_results_of_paddles_quantizer(x, algo):
+    weight, x = paddle.randn([128, 64]).astype("float16"), paddle.randn([3, 128])
+    theirs = paddle.nn.quant.weight_quantize(weight, algo, arch=80)
+    ours = nn.WeightOnlyLinear.from_weight(weight, None, algo)
+    np.testing.assert_array_equal(nn.WeightOnlyLinear(*theirs, None, algo)(x), ours(x))
+
+
+def test_a_patched_model_can_be_copied(x):
+    model = Model()
+    paddle_ext.patch(model, {TheirRms: nn.RMSNorm})
+    twin = copy.deepcopy(model)
+    np.testing.assert_array_equal(twin(x), model(x))
+    assert paddle_ext.unpatch(twin).replaced["rms"] == "TheirRms"
 
 
 def test_rank_offset_from_page_views():

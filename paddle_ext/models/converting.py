@@ -112,7 +112,7 @@ def quantize_checkpoint(
             layer = kind.from_weight(to_tensor(weight, "cpu"), None, algo, group_size)
         except ValueError as error:
             raise ValueError(f"{name}.weight in {source}: {error}") from None
-        packed = [(f"{name}.{key}", to_array(tensor)) for key, tensor in layer.state_dict().items()]
+        packed = [(f"{name}.{key}", to_array(tensor)) for key, tensor in layer.packed().items()]
         sizes = _sizes(weight.nbytes, sum(array.nbytes for _, array in packed))
         tqdm.write(f"{name:{width}}  {sizes}  error {_relative_error(layer, weight):.2%}")
         return packed

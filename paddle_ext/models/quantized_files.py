@@ -87,7 +87,7 @@ def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> No
     for name, tensor in state.items():
         prefix, _, key = name.rpartition(".")
         if key != "bias" and (owner := layer_at(model, prefix)) in new:
-            known |= {f"{prefix}.{key}" for key in new[owner].state_dict()}
+            known |= {f"{prefix}.{key}" for key in new[owner].packed()}
         else:
             known.add(name)
             names_of[id(tensor)].append(name)

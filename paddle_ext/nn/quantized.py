@@ -58,8 +58,8 @@ class QuantizedLinear(paddle.nn.Layer):
     def _unpack(self) -> Tensor:
         raise NotImplementedError
 
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        """Both are padded, and of the scales' dtype."""
+    def _multiply(self, x: Tensor, bias: Tensor | None, packed: Mapping[str, Tensor]) -> Tensor:
+        """x and bias are padded, and of the scales' dtype. Read no tensor from the layer itself."""
         raise NotImplementedError
 
     def __init__(
@@ -77,13 +77,14 @@ class QuantizedLinear(paddle.nn.Layer):
         half = half_for(dtype_name(packed[self.SCALE]))
         self.float_dtype = half  # The dtype of the model around it, for a merged LoRA layer.
         layout = self.layout(in_features, out_features, algo, group_size, half)
+        self._packed_names = tuple(layout)
         for name, (shape, dtype) in layout.items():
             self._hold(name, packed[name], shape, dtype)
         if bias is None:
             self.bias = None
         else:
             self._hold("bias", bias, [out_features])
-        self._cast_to_low_precision = False  # Tells amp.decorate to leave the layer alone.
+        _amp.exempt_from_decorate(self)
 
     def _hold(self, name: str, tensor: Tensor, shape: list[int], dtype: str | None = None) -> None:
         layer = type(self).__name__
@@ -136,6 +137,9 @@ class QuantizedLinear(paddle.nn.Layer):
         """Shares the layer's bias. `algo` is by default the class's first."""
         return cls.from_weight(linear.weight, linear.bias, algo or cls.ALGOS[0], group_size)
 
+    def packed(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in self._packed_names}
+
     def dequantized(self) -> Tensor:
         """W as float32 [in_features, out_features]."""
         return (
@@ -143,14 +147,14 @@ class QuantizedLinear(paddle.nn.Layer):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return _forward(self, x)
+        # `to_static` finds only the tensors that are arguments.
+        return _forward(self, x, self.bias, self.packed())
 
     def _apply(self, convert: Callable[..., Tensor], device: Any, dtype: Any, *rest: Any) -> None:
         """`Layer.to` would cast the packed tensors as well as move them."""
-        names = self.layout(self.in_features, self.out_features, self.algo, self.group_size)
 
         def bias_alone(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
-            is_packed = any(tensor is getattr(self, name) for name in names)
+            is_packed = any(tensor is packed for packed in self.packed().values())
             return convert(tensor, device, None if is_packed else dtype, blocking)
 
         super()._apply(bias_alone, device, dtype, *rest)
@@ -170,8 +174,10 @@ def features(layer: paddle.nn.Layer) -> tuple[int, int]:
 
 
 @traceable
-def _forward(layer: QuantizedLinear, x: Tensor) -> Tensor:
-    name, bias = type(layer).__name__, layer.bias
+def _forward(
+    layer: QuantizedLinear, x: Tensor, bias: Tensor | None, packed: dict[str, Tensor]
+) -> Tensor:
+    name = type(layer).__name__
     check_tensor(name, "x", x)
     if not x.shape or x.shape[-1] != layer.in_features:
         raise ValueError(
@@ -180,7 +186,8 @@ def _forward(layer: QuantizedLinear, x: Tensor) -> Tensor:
     axis, (k, n) = len(x.shape) - 1, layer.padded_sizes(layer.in_features, layer.out_features)
     (x,) = _amp.cast_for_matmul(x)
     padded = _pad(x, axis, k), None if bias is None else _pad(bias, 0, n)
-    out = layer._multiply(*_amp.cast(dtype_name(getattr(layer, layer.SCALE)), *padded))
+    narrow, bias = _amp.cast(dtype_name(packed[layer.SCALE]), *padded)
+    out = layer._multiply(narrow, bias, packed)
     if n != layer.out_features:
         out = paddle.slice(out.astype("float32"), [axis], [0], [layer.out_features])
     return _amp.cast(dtype_name(x), out)[0]

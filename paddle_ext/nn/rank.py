@@ -8,7 +8,7 @@ import numpy as np
 import numpy.typing as npt
 import paddle
 
-from paddle_ext import functional
+from paddle_ext import _amp, functional
 from paddle_ext._dispatch import Tensor
 
 
@@ -63,7 +63,7 @@ class RankAttention(paddle.nn.Layer):
                 max_rank * in_features, out_features
             ),
         )
-        self._cast_to_low_precision = False  # Tells amp.decorate that the op has no 16-bit form.
+        _amp.exempt_from_decorate(self)  # The op has no 16-bit form.
 
     def forward(self, x: Tensor, rank_offset: Tensor) -> Tensor:
         return functional.rank_attention(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import paddle
@@ -57,11 +58,9 @@ class WeightOnlyLinear(QuantizedLinear):
             self.quant_weight, self.weight_scale, self.algo, self.group_size
         )
 
-    def _multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        dtype = self.algo.removeprefix("weight_only_")
-        return ops.weight_only_linear(
-            x, self.quant_weight, bias, self.weight_scale, dtype, None, self.group_size
-        )
+    def _multiply(self, x: Tensor, bias: Tensor | None, packed: Mapping[str, Tensor]) -> Tensor:
+        (weight, scale), dtype = packed.values(), self.algo.removeprefix("weight_only_")
+        return ops.weight_only_linear(x, weight, bias, scale, dtype, None, self.group_size)
 
     def split(self, count: int, axis: int) -> list[WeightOnlyLinear]:
         """Shards of W for tensor parallelism, as even as whole tiles and groups allow.
