@@ -30,6 +30,9 @@ class Case:
     peers: dict[str, Call] = field(default_factory=dict)
     builtin: Callable[[], Call] | None = None
     """Makes the call of Paddle's own op. It is not asked where Paddle's ops cannot run."""
+    slack: float = 0
+    """For a chain of ops: the further error that is allowed, as a share of the largest value."""
+    peak_bytes: dict[str, int] = field(default_factory=dict)
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16, mean: float = 0) -> torch.Tensor:
@@ -87,6 +90,7 @@ def check(case: Case) -> None:
     results = [to_torch(tensor) for tensor in case.ours() if tensor is not None]
     for index, (result, exact) in enumerate(zip(results, case.exact(), strict=True)):
         allowed = tolerance(exact.double().abs(), str(result.dtype).removeprefix("torch."))
+        allowed += case.slack * exact.abs().max()
         worst = ((result.double() - exact).abs() / allowed).max().item()
         if result.shape != exact.shape or not worst <= 1:
             raise AssertionError(f"{case.shape}: output {index} is {worst:.3g} times its tolerance")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import csv
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 FIELDS = ["suite", "shape", "kernel", "workspace_bytes", "contender", "microseconds", "setup"]
+FIELDS += ["peak_bytes"]
 
 # The chart's panels: a suite, its floor, and a pattern for the shapes that are drawn.
 PANELS = [
@@ -27,6 +28,7 @@ class Result:
     workspace_bytes: int
     times: dict[str, float]
     setup: str
+    peak_bytes: dict[str, int] = field(default_factory=dict)
 
     def ratio(self, contender: str = "ours") -> float:
         return self.times[contender] / self.times["floor"]
@@ -39,18 +41,20 @@ def save(results: Sequence[Result], path: Path) -> None:
         writer.writerow(FIELDS)
         for r in results:
             for name, time in r.times.items():
-                writer.writerow(
-                    [r.suite, r.shape, r.kernel, r.workspace_bytes, name, f"{time:.2f}", r.setup]
-                )
+                row = [r.suite, r.shape, r.kernel, r.workspace_bytes, name, f"{time:.2f}", r.setup]
+                writer.writerow([*row, r.peak_bytes.get(name, "")])
     partial.replace(path)
 
 
 def load(path: Path) -> list[Result]:
     results: dict[tuple[str, str], Result] = {}
     with path.open(newline="") as file:
-        for suite, shape, kernel, workspace, name, time, setup in list(csv.reader(file))[1:]:
+        for suite, shape, kernel, workspace, name, time, setup, *peak in list(csv.reader(file))[1:]:
             blank = Result(suite, shape, kernel, int(workspace), {}, setup)
-            results.setdefault((suite, shape), blank).times[name] = float(time)
+            result = results.setdefault((suite, shape), blank)
+            result.times[name] = float(time)
+            if any(peak):
+                result.peak_bytes[name] = int(peak[0])
     return list(results.values())
 
 
@@ -60,13 +64,16 @@ def _contenders(results: Sequence[Result]) -> list[str]:
 
 def _table(results: Sequence[Result]) -> str:
     names = _contenders(results)
+    peaks = [name for name in names if any(name in r.peak_bytes for r in results)]
+    memory = [f"{name}, peak MiB" for name in peaks] or ["workspace, MiB"]
     rows = [
-        ["Shape", "ours / floor", *names, "workspace, MiB"],
-        ["---", *["--:"] * (len(names) + 2)],
+        ["Shape", "ours / floor", *names, *memory],
+        ["---", *["--:"] * (1 + len(names) + len(memory))],
     ]
     for r in results:
         times = [f"{r.times[name]:.1f}" if name in r.times else "" for name in names]
-        rows.append([r.shape, f"**{r.ratio():.2f}**", *times, f"{r.workspace_bytes / 2**20:.1f}"])
+        sizes = [r.peak_bytes[name] for name in peaks] or [r.workspace_bytes]
+        rows.append([r.shape, f"**{r.ratio():.2f}**", *times, *(f"{s / 2**20:.1f}" for s in sizes)])
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 

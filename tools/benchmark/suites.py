@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import paddle
 import torch
 
-from benchmark import harness, linear, norms, rank_attention, unzip, weight_only
+from benchmark import block, harness, linear, norms, rank_attention, unzip, weight_only
 from benchmark.harness import Case
 from benchmark.report import Result
 from paddle_ext._native import builtins_work_on_gpu
@@ -27,6 +27,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "weight_only_linear_grad": weight_only.backward,
     "weight_only_linear": weight_only.forward,
     "weight_only_peers": weight_only.peers,
+    "block": block.cases,
 }
 
 
@@ -49,8 +50,9 @@ def measure_suites(names: Sequence[str]) -> list[Result]:
     for suite in names:
         for case in SUITES[suite]():
             times = measure(case)
-            results.append(Result(suite, case.shape, *case.kernel, times, setup))
+            results.append(Result(suite, case.shape, *case.kernel, times, setup, case.peak_bytes))
             listed = "  ".join(f"{name} {time:.1f}" for name, time in times.items())
+            listed += "".join(f"  {n} {b / 2**20:.0f} MiB" for n, b in case.peak_bytes.items())
             print(
                 f"{suite} {case.shape}: {results[-1].ratio():.2f} of the floor  {listed}",
                 flush=True,
