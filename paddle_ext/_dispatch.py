@@ -50,11 +50,8 @@ class _Native:
 
     def __init__(self, name: str) -> None:
         self.op, self.registered = native().find_op(name), native().OP_PREFIX + name
-        self.name, self.outputs, self.run_eagerly = (
-            self.op.name,
-            self.op.outputs,
-            self.op.run_eagerly,
-        )
+        self.name, self.outputs = self.op.name, self.op.outputs
+        self.run_eagerly = self.op.run_eagerly
         self.inputs = [(declared.partition("@")[0], "@" in declared) for declared in self.op.inputs]
 
     def by_name(self, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:

@@ -11,9 +11,11 @@ import paddle
 from paddle_ext import _amp, ops
 from paddle_ext._dispatch import Tensor, check_tensor, traceable
 from paddle_ext.ops import norm, rank
-from paddle_ext.ops.linear import _FORWARD as _LINEAR
+from paddle_ext.ops.linear import _FORWARD as LINEAR
 
 __all__ = ["layer_norm", "linear", "rank_attention", "rms_norm", "weight_only_linear"]
+
+_run_linear = LINEAR.__call__  # Python calls a bound method faster than an object.
 
 
 def _begin_norm_axis(op: str, x: Tensor, normalized_shape: Any) -> int:
@@ -95,7 +97,7 @@ def linear(
     """x @ weight + bias. float32 follows Paddle's TF32 switch for cuBLAS."""
     if _amp.in_auto_cast():
         x, weight, bias = _amp.cast_for_matmul(x, weight, bias)
-    return _LINEAR((x, weight, bias), (False, _amp.cublas_allows_tf32()))[0]
+    return _run_linear((x, weight, bias), (False, _amp.cublas_allows_tf32()))[0]
 
 
 @traceable

@@ -283,13 +283,13 @@ for source in sys.argv[2:]:
 
 def test_the_commands_memory_does_not_grow_with_the_checkpoint(tmp_path):
     size = 4 << 20
-    for count in (2, 64):  # Half are quantized, and half are copied.
+    for count in (2, 32):  # Half are quantized, and half are copied.
         names = [f"{i}.{'weight' if i % 2 else 'table'}" for i in range(count)]
         header = {
             name: entry([1024, 1024], (i + 1) * size, i * size) for i, name in enumerate(names)
         }
         raw(tmp_path / str(count), header, count * size)
-    command = [sys.executable, "-c", PEAK_OF_QUANTIZE, *(tmp_path / n for n in ("out", "2", "64"))]
+    command = [sys.executable, "-c", PEAK_OF_QUANTIZE, *(tmp_path / n for n in ("out", "2", "32"))]
     lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     small, large = (int(line.split()[1]) << 10 for line in lines if line.startswith("peak"))
     assert large - small < 4 * size

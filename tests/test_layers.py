@@ -6,6 +6,7 @@ import sys
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -252,6 +253,10 @@ class TestLayers(OpTest):
         }
         if self.device == "cpu" or builtins_work_on_gpu():
             models["lora"] = self.stack(half="bfloat16", lora=True), {"x": x}
+        else:  # Paddle 2.6 ends a saved graph with a built-in that scales by 1.
+            no_scale = mock.patch("paddle.scale", lambda x, *_, **__: x)
+            no_scale.start()
+            self.addCleanup(no_scale.stop)
         with tempfile.TemporaryDirectory() as folder:
             expected = {}
             for name, (model, feed) in models.items():

@@ -68,6 +68,32 @@ def _read_layer(file: Checkpoint, name: str, described: Any, old: Layer | None) 
     return new
 
 
+def _match_the_rest(
+    file: Checkpoint, model: Layer, new: dict[Layer, Layer], ignore: Patterns
+) -> list[tuple[Tensor, str, bool]]:
+    """Each tensor that stays in the model, its name in the file, and whether to transpose it."""
+    state, known, names_of = model.state_dict(), set(), defaultdict(list)
+    for name, tensor in state.items():
+        prefix, _, key = name.rpartition(".")
+        if key != "bias" and (owner := layer_at(model, prefix)) in new:
+            known |= {f"{prefix}.{key}" for key in new[owner].packed()}
+        else:
+            known.add(name)
+            names_of[id(tensor)].append(name)
+    found = []
+    for names in names_of.values():  # A tied tensor has several, and the file needs only one.
+        name = next((name for name in names if name in file.specs), names[0])
+        prefix, _, key = name.rpartition(".")
+        is_linear = key == "weight" and isinstance(layer_at(model, prefix), paddle.nn.Linear)
+        flips = is_linear and file.metadata.get("linear_layout") == "NK"
+        shape, dtype = files.spec_of(state[name])
+        files.check_tensor(file, name, Spec(shape[::-1] if flips else shape, dtype))
+        found.append((state[name], name, flips))
+    extra = [name for name in file.specs.keys() - known if not matches(name, ignore)]
+    files.refuse_extra(file, extra)
+    return found
+
+
 def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> None:
     """Load what `save_quantized` or the `quantize` command wrote.
 
@@ -80,30 +106,6 @@ def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> No
     for name, options in described.items():
         old = layer_at(model, name)
         new[old] = _read_layer(file, name, options, old)
-
-    # What stays in the model. A tied tensor has several names, and the file needs only one.
-    known, names_of = set(), defaultdict(list)
-    state = model.state_dict()
-    for name, tensor in state.items():
-        prefix, _, key = name.rpartition(".")
-        if key != "bias" and (owner := layer_at(model, prefix)) in new:
-            known |= {f"{prefix}.{key}" for key in new[owner].packed()}
-        else:
-            known.add(name)
-            names_of[id(tensor)].append(name)
-    loads: list[tuple[Tensor, str, bool]] = []
-    for names in names_of.values():
-        name = next((name for name in names if name in file.specs), names[0])
-        prefix, _, key = name.rpartition(".")
-        is_linear = key == "weight" and isinstance(layer_at(model, prefix), paddle.nn.Linear)
-        flips = is_linear and file.metadata.get("linear_layout") == "NK"
-        shape, dtype = files.spec_of(state[name])
-        files.check_tensor(file, name, Spec(shape[::-1] if flips else shape, dtype))
-        loads.append((state[name], name, flips))
-    files.refuse_extra(
-        file, (name for name in file.specs.keys() - known if not matches(name, ignore))
-    )
-
-    for tensor, name, flips in loads:
+    for tensor, name, flips in _match_the_rest(file, model, new, ignore):
         files.assign(tensor, file.read(name).T if flips else file.read(name))
     replace(model, new)

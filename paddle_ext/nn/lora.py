@@ -64,10 +64,8 @@ class LoRALinear(paddle.nn.Layer):
         """
         base, bias = self.base, self.base.bias
         if isinstance(base, QuantizedLinear):
-            weight, dtype = (
-                base.dequantized(),
-                base.float_dtype if bias is None else dtype_name(bias),
-            )
+            weight = base.dequantized()
+            dtype = base.float_dtype if bias is None else dtype_name(bias)
         else:
             weight, dtype = base.weight, dtype_name(base.weight)
         wide = "float64" if dtype == "float64" else "float32"
@@ -77,7 +75,6 @@ class LoRALinear(paddle.nn.Layer):
         merged = Linear(1, 1, bias_attr=False)
         merged.weight, merged._dtype = EagerParamBase.from_tensor(weight), dtype
         if bias is not None:
-            merged.bias = (
-                bias if isinstance(bias, EagerParamBase) else EagerParamBase.from_tensor(bias)
-            )
+            is_parameter = isinstance(bias, EagerParamBase)
+            merged.bias = bias if is_parameter else EagerParamBase.from_tensor(bias)
         return merged

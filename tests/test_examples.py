@@ -1,0 +1,64 @@
+"""Each example, run small."""
+
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+from paddle_ext.checkpoint import Checkpoint
+
+ROOT = Path(__file__).parents[1]
+TEXT = "Première ligne.\n第二行。\nทดสอบ 🙂\n"
+
+
+@pytest.fixture
+def finetune_lm(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    return importlib.import_module("finetune_lm")
+
+
+def test_the_language_model(finetune_lm, tmp_path, capsys):
+    paddle.set_device("cpu")
+    text, adapters = tmp_path / "text.txt", tmp_path / "adapters"
+    text.write_text(TEXT + (ROOT / "LICENSE").read_text(), "utf-8-sig", newline="\r\n")
+    options = f"--tokens 65 --window 64 --steps 2 --new-tokens 1 --save {adapters}"
+    finetune_lm.main([str(text), *options.split()])
+    output = capsys.readouterr().out
+    rows = {name: values for name, *values in map(str.split, filter(None, output.splitlines()))}
+    sizes, perplexities = np.array([rows[name] for name in ("float32", "int8", "int4:64")], float).T
+    ours, theirs = np.array([rows[step] for step in "12"], float).T
+
+    assert sizes[0] > 2 * sizes[1] > 2 * sizes[2]
+    assert perplexities[0] < 200  # A model that was loaded wrongly is in the thousands.
+    # 64 tokens are too few to measure int8's loss (docs/models.md has it), but they rank the algos.
+    int8_loss, int4_loss = np.abs(np.log(perplexities[1:] / perplexities[0]))
+    assert int8_loss < int4_loss / 5 < 0.2
+    np.testing.assert_allclose(ours, theirs, rtol=0.01)
+    assert ours[-1] < 0.9 * ours[0]
+    assert "\n\nPremière ligne.\n第二行" in output
+    assert "model.layers.0.mlp.up_proj.lora_a" in Checkpoint(adapters).specs
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_text_reads_the_same_however_it_is_saved(finetune_lm, tmp_path, encoding, newline):
+    (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
+    assert finetune_lm.read_text(tmp_path / "text") == TEXT
+
+
+def test_a_text_in_another_encoding_is_refused(finetune_lm, tmp_path):
+    (tmp_path / "text").write_text("Première", "latin-1")
+    with pytest.raises(SystemExit, match="text must be UTF-8"):
+        finetune_lm.main([str(tmp_path / "text")])
+
+
+def test_the_click_through_model_gains_from_its_peers():
+    command = [sys.executable, "-m", "examples.click_through", "--steps", "150"]
+    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    alone, with_peers = map(float, re.findall(r"log loss, .*: (.*)", output))
+    assert with_peers < 0.9 * alone < 0.9 * np.log(2)
