@@ -26,12 +26,12 @@ def test_the_language_model(finetune_lm, tmp_path, capsys):
     paddle.set_device("cpu")
     text, adapters = tmp_path / "text.txt", tmp_path / "adapters"
     text.write_text(TEXT + (ROOT / "LICENSE").read_text(), "utf-8-sig", newline="\r\n")
-    options = f"--tokens 65 --window 64 --steps 2 --new-tokens 1 --save {adapters}"
+    options = f"--tokens 65 --window 64 --steps 3 --new-tokens 1 --save {adapters}"
     finetune_lm.main([str(text), *options.split()])
     output = capsys.readouterr().out
     rows = {name: values for name, *values in map(str.split, filter(None, output.splitlines()))}
     sizes, perplexities = np.array([rows[name] for name in ("float32", "int8", "int4:64")], float).T
-    ours, theirs = np.array([rows[step] for step in "12"], float).T
+    ours, theirs = np.array([rows[step] for step in "123"], float).T
 
     assert sizes[0] > 2 * sizes[1] > 2 * sizes[2]
     assert perplexities[0] < 200  # A model that was loaded wrongly is in the thousands.
