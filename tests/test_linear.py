@@ -38,6 +38,11 @@ class TestLinear(OpTest):
             self.compare(*self.sample(shape, n, dtype))
         self.compare(*self.sample((128, 4096), 7168, "float32"))
 
+    def test_the_bias_is_added_before_the_one_rounding(self):
+        sizes = [(1, 128, 64), (5, 1030, 1024), (300, 128, 67), (1600, 9, 2050), (2, 1, 1600001)]
+        for (m, k, n), dtype in itertools.product(sizes, HALVES):
+            self.compare(*self.sample((m, k), n, dtype))
+
     def test_bias_sums_around_their_tiles(self):
         for m, n in [
             (1, 8),

@@ -10,6 +10,11 @@ struct Operand {
   const void* data;
   int64_t stride;
   bool transposed = false;
+
+  Operand From(Dtype dtype, int64_t row, int64_t column) const {
+    const int64_t offset = transposed ? column * stride + row : row * stride + column;
+    return {Advance(data, offset, dtype), stride, transposed};
+  }
 };
 
 // out[m, n] = a[m, k] @ b[k, n] + bias, summed in fp32 (fp64 for fp64) and rounded once.
@@ -27,6 +32,16 @@ struct Gemm {
   // GPU only: where to put the sums over k of b; or of a, with `sums_a`. cuBLASLt may refuse.
   void* depth_sums = nullptr;
   bool sums_a = false;
+
+  // Up to `rows` by `columns` of the result.
+  Gemm Block(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+    Gemm block = *this;
+    block.m = Min(rows, m - row), block.n = Min(columns, n - column);
+    block.a = a.From(dtype, row, 0), block.b = b.From(dtype, 0, column);
+    block.out = Advance(out, row * out_stride + column, out_dtype);
+    if (bias && !scalar_bias) block.bias = Advance(bias, column, dtype);
+    return block;
+  }
 };
 
 inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;

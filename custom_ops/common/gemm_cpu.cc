@@ -19,22 +19,6 @@ void cblas_dgemm(int, int, int, int, int, int, double, const double*, int, const
 namespace paddle_ext {
 namespace {
 
-Operand From(const Operand& matrix, Dtype dtype, int64_t row, int64_t column) {
-  if (matrix.transposed) std::swap(row, column);
-  return {Advance(matrix.data, row * matrix.stride + column, dtype), matrix.stride,
-          matrix.transposed};
-}
-
-Gemm Block(Gemm gemm, int64_t row, int64_t rows, int64_t column, int64_t columns) {
-  gemm.m = Min(rows, gemm.m - row);
-  gemm.n = Min(columns, gemm.n - column);
-  gemm.a = From(gemm.a, gemm.dtype, row, 0);
-  gemm.b = From(gemm.b, gemm.dtype, 0, column);
-  gemm.out = Advance(gemm.out, row * gemm.out_stride + column, gemm.out_dtype);
-  if (gemm.bias && !gemm.scalar_bias) gemm.bias = Advance(gemm.bias, column, gemm.dtype);
-  return gemm;
-}
-
 template <typename A>
 void Blas(int m, int n, int k, const Operand& a, const Operand& b, A beta, A* out, int stride) {
   constexpr int kRowMajor = 101, kAsStored = 111;
@@ -79,13 +63,13 @@ void MultiplyNarrow(const Gemm& whole) {
   std::vector<float> a, b, sums;
   for (int64_t row = 0; row < whole.m; row += kSide) {
     for (int64_t column = 0; column < whole.n; column += kSide) {
-      const Gemm gemm = Block(whole, row, kSide, column, kSide);
+      const Gemm gemm = whole.Block(row, kSide, column, kSide);
       sums.resize(gemm.m * gemm.n);
       FillWithBias<T>(gemm, sums.data(), gemm.n);
       for (int64_t k = 0; k < gemm.k; k += kDepth) {
         const int64_t depth = Min(kDepth, gemm.k - k);
-        Blas(gemm.m, gemm.n, depth, Widened<T>(From(gemm.a, gemm.dtype, 0, k), gemm.m, depth, a),
-             Widened<T>(From(gemm.b, gemm.dtype, k, 0), depth, gemm.n, b), 1.0f, sums.data(),
+        Blas(gemm.m, gemm.n, depth, Widened<T>(gemm.a.From(gemm.dtype, 0, k), gemm.m, depth, a),
+             Widened<T>(gemm.b.From(gemm.dtype, k, 0), depth, gemm.n, b), 1.0f, sums.data(),
              gemm.n);
       }
       for (int64_t i = 0; i < gemm.m; ++i) {
@@ -124,7 +108,7 @@ void RunOnCpu(const Gemm& gemm) {
   ParallelFor(strips, Min(gemm.m, gemm.n) * gemm.k * 4, [&](int64_t begin, int64_t end) {
     const int64_t first = begin * kStrip, size = (end - begin) * kStrip;
     const Gemm part =
-        by_rows ? Block(gemm, first, size, 0, gemm.n) : Block(gemm, 0, gemm.m, first, size);
+        by_rows ? gemm.Block(first, size, 0, gemm.n) : gemm.Block(0, gemm.m, first, size);
     DispatchFloat(gemm.dtype, [&](auto type) { Multiply<decltype(type)>(part); });
   });
 }

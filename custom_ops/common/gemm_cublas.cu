@@ -60,9 +60,9 @@ uint32_t AlignmentOf(const void* pointer) {
   return address & -address;
 }
 
-Status DescribeLimits(cublasLtMatmulPreference_t wish, const Gemm& gemm) {
+Status DescribeLimits(cublasLtMatmulPreference_t wish, const Gemm& gemm, int64_t workspace_bytes) {
   RETURN_IF_ERROR(ToStatus(cublasLtMatmulPreferenceInit(wish)));
-  RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kGemmWorkspaceBytes));
+  RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
   // The other ways to split k add their parts in the output's precision.
   RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                       uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
@@ -73,7 +73,8 @@ Status DescribeLimits(cublasLtMatmulPreference_t wish, const Gemm& gemm) {
 }
 
 // With `onto_out`, the product is added to what out holds, and the bias is left alone.
-Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue) {
+Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue,
+                int64_t workspace_bytes = kGemmWorkspaceBytes) {
   cublasLtHandle_t handle;
   RETURN_IF_ERROR(GetHandle(&handle));
 
@@ -100,7 +101,7 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue) {
   RETURN_IF_ERROR(Describe(&out, gemm.out_dtype, {gemm.out, gemm.out_stride}, gemm.m, gemm.n));
 
   cublasLtMatmulPreferenceOpaque_t limits;
-  RETURN_IF_ERROR(DescribeLimits(&limits, gemm));
+  RETURN_IF_ERROR(DescribeLimits(&limits, gemm, workspace_bytes));
   cublasLtMatmulHeuristicResult_t best;
   int found = 0;
   RETURN_IF_ERROR(ToStatus(cublasLtMatmulAlgoGetHeuristic(handle, &product, &b, &a, &out, &out,
@@ -111,7 +112,7 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue) {
     const decltype(type) alpha = 1, beta = onto_out;
     return ToStatus(cublasLtMatmul(handle, &product, &alpha, gemm.b.data, &b, gemm.a.data, &a,
                                    &beta, gemm.out, &out, gemm.out, &out, &best.algo,
-                                   queue.workspace, kGemmWorkspaceBytes, queue.stream));
+                                   queue.workspace, workspace_bytes, queue.stream));
   });
 }
 
@@ -126,6 +127,46 @@ struct FillWithBias {
         bias ? bias[gemm.scalar_bias ? 0 : column] : T{};
   }
 };
+
+template <typename T>
+struct AddBias {
+  Gemm gemm;
+  const float* sums;
+
+  DEVICE void operator()(unsigned index) const {
+    const unsigned width = gemm.n, row = index / width, column = index % width;
+    const T bias = static_cast<const T*>(gemm.bias)[gemm.scalar_bias ? 0 : column];
+    static_cast<T*>(gemm.out)[row * gemm.out_stride + column] =
+        Narrow<T>(sums[index] + Widen(bias));
+  }
+};
+
+// cuBLASLt's kernels for these round a 16-bit product before they add the bias.
+bool RoundsTwice(const Gemm& gemm) {
+  const int64_t sizes = gemm.n | gemm.k | gemm.a.stride | gemm.b.stride | gemm.out_stride;
+  return SizeOf(gemm.dtype) == 2 && (sizes % 8 != 0 || gemm.m == 1);
+}
+
+// Blocks of the product go to the workspace in fp32, where they stay in L2.
+Status MultiplyThenAddBias(const Gemm& gemm, const Queue& queue) {
+  constexpr int64_t kOwnBytes = 4 << 20, kSums = (kGemmWorkspaceBytes - kOwnBytes) / sizeof(float);
+  float* sums = reinterpret_cast<float*>(static_cast<char*>(queue.workspace) + kOwnBytes);
+  const int64_t columns = Min(RoundUp(gemm.n, 8), kSums / Min(gemm.m, 1536) / 8 * 8);
+  const int64_t rows = kSums / columns;
+  for (int64_t row = 0; row < gemm.m; row += rows) {
+    for (int64_t column = 0; column < gemm.n; column += columns) {
+      const Gemm block = gemm.Block(row, rows, column, columns);
+      Gemm wide = block;
+      wide.bias = nullptr, wide.out = sums, wide.out_stride = block.n,
+      wide.out_dtype = Dtype::kFloat32;
+      RETURN_IF_ERROR(Multiply(wide, false, queue, kOwnBytes));
+      RETURN_IF_ERROR(DispatchHalf(gemm.dtype, [&](auto type) {
+        return LaunchForEach(block.m * block.n, queue, AddBias<decltype(type)>{block, sums});
+      }));
+    }
+  }
+  return {};
+}
 
 }  // namespace
 
@@ -142,6 +183,7 @@ Status Launch(const Gemm& given, const Queue& queue) {
     RETURN_IF_ERROR(fill(given));
     return Multiply(given, true, queue);
   }
+  if (RoundsTwice(given)) return MultiplyThenAddBias(given, queue);
   // Adding onto a 16-bit out would round twice, so a scalar becomes a row for the epilogue.
   Gemm gemm = given, row = given;
   if (given.scalar_bias) {
