@@ -67,7 +67,11 @@ Status Launch(const PartialSums& sums, const Queue& queue) {
     using T = decltype(type);
     return DispatchVectorSize<Acc<T>>(sizes, [&](auto size) {
       const Job first = JobFor(sums.runs[0], size), second = JobFor(sums.runs[1], size);
-      const Grid grid{first.blocks + second.blocks, kThreads, 0, 1, Start::kEarly};
+      Grid grid{first.blocks + second.blocks, kThreads, 0, 1, Start::kEarly};
+      // Shared memory that is never used keeps a few deep blocks from crowding onto the same SMs.
+      const int per_sm = Max(CeilDiv(grid.blocks, queue.gpu.sm_count), 3);
+      if (first.down == kMaxDown && per_sm <= 4)
+        grid.shared_bytes = queue.gpu.shared_bytes / (per_sm + 1);
       return LaunchKernel(AddPartials<T, size()>, grid, queue, first, second);
     });
   });
