@@ -92,13 +92,13 @@ def weight_only(m, gpu=H100, bits=8, n=4096):
 def test_weight_only_products_are_fused_until_the_crossover():
     for gpu, bits, last, fused in [
         (H100, 4, 16384, "wgmma"),
-        (H100, 8, 8192, "wgmma"),
+        (H100, 8, 4096, "wgmma"),
         (A100, 4, 256, "mma.sync"),
     ]:
         assert weight_only(1, gpu, bits) == f"fused, {fused}, 16 tokens"
         assert weight_only(last, gpu, bits).startswith(f"fused, {fused}")
         assert weight_only(last + 1, gpu, bits) == "dequantize, cuBLASLt"
-    assert weight_only(20000, n=11008) == "fused, wgmma, 256 tokens"
+    assert weight_only(4096, n=11008) == "fused, wgmma, 256 tokens"
     assert weight_only(16, Gpu(120, 170, 99 * 1024)) == "fused, mma.sync, 16 tokens"
 
 

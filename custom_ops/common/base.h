@@ -19,6 +19,13 @@
 #define UNROLL
 #endif
 
+// For a loop whose trips are independent: the device unrolls it, and the host vectorizes it.
+#ifdef _OPENMP
+#define SIMD _Pragma("omp simd")
+#else
+#define SIMD UNROLL
+#endif
+
 namespace paddle_ext {
 
 enum class Dtype {

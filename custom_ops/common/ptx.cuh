@@ -111,4 +111,14 @@ DEVICE A WarpSum(A value, int lanes = kWarp) {
   return value;
 }
 
+// The sum over this lane and those before it.
+DEVICE int WarpInclusiveSum(int value) {
+#pragma unroll
+  for (int gap = 1; gap < kWarp; gap *= 2) {
+    const int below = __shfl_up_sync(~0u, value, gap);
+    if (threadIdx.x % kWarp >= gap) value += below;
+  }
+  return value;
+}
+
 }  // namespace paddle_ext

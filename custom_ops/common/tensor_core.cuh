@@ -50,24 +50,42 @@ DEVICE void Mma(float* c, const uint32_t* a, const uint32_t* b) {
 #undef MMA
 }
 
-// a * b + c on each half, rounded once.
-template <typename T>
-DEVICE uint32_t FmaPairs(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t result;
-  if constexpr (std::is_same_v<T, Half>) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
-  }
-  return result;
+HOST_DEVICE constexpr uint32_t BothHalves(uint32_t half) { return half * 0x10001u; }
+
+// One half in both. In this form it costs nothing: the instruction that reads it can select a half.
+DEVICE uint32_t SpreadHalf(uint32_t pair, int half) {
+  uint16_t low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half ? high : low));
+  return pair;
 }
+
+// Arithmetic on two 16-bit floats in a register. Each operation rounds once.
+template <typename T>
+struct Pairs {
+  static constexpr bool kHalf = std::is_same_v<T, Half>;
+  static constexpr uint32_t kSign = BothHalves(0x8000), kOne = BothHalves(kHalf ? 0x3c00 : 0x3f80);
+  // The power of two whose last place is worth one: 1024 or 128.
+  static constexpr uint32_t kIntegers = BothHalves(kHalf ? 0x6400 : 0x4300);
+
+  static DEVICE uint32_t Fma(uint32_t a, uint32_t b, uint32_t c) {
+    uint32_t result;
+    if constexpr (kHalf) {
+      asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    } else {
+      asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+    }
+    return result;
+  }
+
+  static DEVICE uint32_t Add(uint32_t a, uint32_t b) { return Fma(a, kOne, b); }
+  static DEVICE uint32_t Multiply(uint32_t a, uint32_t b) { return Fma(a, b, kSign); }
+};
 
 // (bits & mask) ^ flip in one instruction, which the compiler does not find for two constants.
 DEVICE uint32_t MaskAndFlip(uint32_t bits, uint32_t mask, uint32_t flip) {
   asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
   return bits;
 }
-
-HOST_DEVICE constexpr uint32_t BothHalves(uint32_t half) { return half * 0x10001u; }
 
 }  // namespace paddle_ext

@@ -45,6 +45,10 @@ DEVICE uint64_t CachePolicy(bool read_once) {
 // Makes freshly initialized Mbarriers visible to TMA. A __syncthreads() must follow.
 DEVICE void PublishBarriers() { HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
 
+DEVICE void PrefetchMap(const CUtensorMap& map) {
+  HOPPER_ASM("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // Each starts the copy of the box at these coordinates, and counts its bytes on `barrier`.
 DEVICE void CopyBox(void* to, const CUtensorMap& map, int x, int y, Mbarrier* barrier) {
   HOPPER_ASM(

@@ -53,30 +53,21 @@ struct alignas(Min(sizeof(T) * N, kVectorBytes)) Vector {
     }
   }
 
-  // Rounds `value(i)` into each element i.
+  // Element i is `value(i)`: a T as it is, or else rounded.
   template <typename Value>
   static DEVICE Vector From(Value value) {
+    constexpr bool kRounds = !std::is_same_v<decltype(value(0)), T>;
     Vector vector;
 #pragma unroll
     for (int i = 0; i < N; i += kPaired ? 2 : 1) {
-      if constexpr (kPaired) {
+      if constexpr (kPaired && kRounds) {
         vector.words[i / 2] = NarrowPair<T>(value(i), value(i + 1));
-      } else {
+      } else if constexpr (kPaired) {
+        vector.words[i / 2] = __byte_perm(value(i).bits, value(i + 1).bits, 0x5410);
+      } else if constexpr (kRounds) {
         vector.words[i] = Narrow<T>(value(i));
-      }
-    }
-    return vector;
-  }
-
-  template <typename Element>
-  static DEVICE Vector FromElements(Element element) {
-    Vector vector;
-#pragma unroll
-    for (int i = 0; i < N; i += kPaired ? 2 : 1) {
-      if constexpr (kPaired) {
-        vector.words[i / 2] = __byte_perm(element(i).bits, element(i + 1).bits, 0x5410);
       } else {
-        vector.words[i] = element(i);
+        vector.words[i] = value(i);
       }
     }
     return vector;

@@ -39,7 +39,7 @@ struct Window {
   DEVICE Vector<P, N> LoadParameter(const P* parameter) const {
     if (!kRagged) return Vector<P, N>::Load(parameter + column);
     if (!whole()) return Gather(parameter);
-    return Vector<P, N>::FromElements([&](int i) { return (parameter + column)[i]; });
+    return Vector<P, N>::From([&](int i) { return (parameter + column)[i]; });
   }
 
   DEVICE void Store(const Vector<T, N>& values, T* row) const {
@@ -56,7 +56,7 @@ struct Window {
  private:
   template <typename P>
   DEVICE Vector<P, N> Gather(const P* from) const {
-    return Vector<P, N>::FromElements([&](int i) { return holds(i) ? (from + column)[i] : P{}; });
+    return Vector<P, N>::From([&](int i) { return holds(i) ? (from + column)[i] : P{}; });
   }
 };
 

@@ -123,6 +123,8 @@ __global__ void __launch_bounds__(kThreads, 1)
                   plan.weight_sums + slab * linear.k * linear.n);
   if (bias_box < kBoxes)
     bias_sums.Store(plan.bias_sums + blockIdx.x * linear.n, bias_box * kBoxSide, linear.n);
+#else
+  __trap();
 #endif
 }
 

@@ -89,6 +89,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
       }
     }
   }
+#else
+  __trap();
 #endif
 }
 

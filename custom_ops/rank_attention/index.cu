@@ -22,15 +22,6 @@ DEVICE void ForEachInGrid(int count, Body body) {
   }
 }
 
-DEVICE int WarpInclusiveSum(int value) {
-#pragma unroll
-  for (int gap = 1; gap < kWarp; gap *= 2) {
-    const int below = __shfl_up_sync(~0u, value, gap);
-    if (threadIdx.x % kWarp >= gap) value += below;
-  }
-  return value;
-}
-
 // A stable counting sort: calls place(item, position), in the order of bucket_of(item) and then of
 // item. Each warp owns a run of items and a counter for each bucket. It walks its run once to count
 // and, when the counters have been turned into positions, once more to place.

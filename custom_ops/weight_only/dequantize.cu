@@ -4,13 +4,31 @@
 // last, which is how pieces run, for cuBLAS to read; the other writes [k, n] for the user.
 #include "common/launch.cuh"
 #include "common/vector.cuh"
-#include "weight_only/plan.h"
+#include "weight_only/weight_only.h"
 
 namespace paddle_ext {
 namespace {
 
-using Piece = Integers<uint32_t, 4>;
-constexpr int kChannels = 8;  // A thread's share, in both kernels.
+constexpr int kChannels = 8;
+
+// A thread's share in both kernels: the pieces that hold row k of kChannels channels from n on.
+template <typename T, int kBits>
+struct Pieces {
+  Integers<uint32_t, 4> codes[kChannels];
+  Vector<T, kChannels> scale;
+
+  DEVICE Pieces(const PackedWeight& weight, int64_t k, int64_t n) {
+#pragma unroll
+    for (int c = 0; c < kChannels; ++c) {
+      codes[c] = codes[c].Load(weight.codes + Layout<kBits>::PieceOffset(k, n + c, weight.k));
+    }
+    scale = scale.Load(static_cast<const T*>(weight.scale) + weight.ScaleRow(k) * weight.n + n);
+  }
+
+  DEVICE float At(int i, int channel) const {
+    return Layout<kBits>::Level(codes[channel].at, i) * scale[channel];
+  }
+};
 
 // A thread takes 8 values of k from each of its channels. The lanes that share a piece all load it.
 template <typename T, int kBits>
@@ -20,24 +38,16 @@ struct DequantizePanel {
   T* out;
 
   DEVICE void operator()(uint32_t index) const {
-    using L = Layout<kBits>;
-    const uint32_t octets = panel.depth / 8, row = index / octets * kChannels,
-                   octet = index % octets;
-    const int64_t k = panel.first_k + octet * 8, n = panel.first_channel + row;
-    Piece pieces[kChannels];
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      pieces[c] = Piece::Load(weight.codes + L::PieceOffset(k, n + c, weight.k));
-    }
-    const auto scale = Vector<T, kChannels>::Load(static_cast<const T*>(weight.scale) +
-                                                  weight.ScaleRow(k) * weight.n + n);
+    const uint32_t octets = panel.k / 8, row = index / octets * kChannels, octet = index % octets;
+    Pieces<T, kBits> pieces(weight, panel.first_k + octet * 8, panel.first_n + row);
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
 #pragma unroll
-      for (uint32_t& word : pieces[c].at) word >>= octet % L::kPieceOctets * kBits;
+      for (uint32_t& word : pieces.codes[c].at)
+        word >>= octet % Layout<kBits>::kPieceOctets * kBits;
       Vector<T, 8>::From([&](int i) {
-        return L::Level(pieces[c].at, i) * scale[c];
-      }).Store(out + (row + c) * panel.depth + octet * 8);
+        return pieces.At(i, c);
+      }).Store(out + (row + c) * panel.k + octet * 8);
     }
   }
 };
@@ -53,17 +63,11 @@ struct DequantizeRows {
     const PackedWeight& weight = job.weight;
     const int64_t across = weight.n / kChannels, n = index / kPieces % across * kChannels;
     const int64_t k = index / kPieces / across * kTileDepth + index % kPieces * L::kPieceDepth;
-    Piece pieces[kChannels];
-#pragma unroll
-    for (int c = 0; c < kChannels; ++c) {
-      pieces[c] = Piece::Load(weight.codes + L::PieceOffset(k, n + c, weight.k));
-    }
-    const auto scale = Vector<T, kChannels>::Load(static_cast<const T*>(weight.scale) +
-                                                  weight.ScaleRow(k) * weight.n + n);
+    const Pieces<T, kBits> pieces(weight, k, n);
 #pragma unroll
     for (int i = 0; i < L::kPieceDepth; ++i) {
       Vector<T, kChannels>::From([&](int c) {
-        return L::Level(pieces[c].at, i) * scale[c];
+        return pieces.At(i, c);
       }).Store(static_cast<T*>(job.out) + (k + i) * weight.n + n);
     }
   }
@@ -71,19 +75,19 @@ struct DequantizeRows {
 
 }  // namespace
 
-Status LaunchPanels(const WeightOnlyGemm& gemm, const Queue& queue) {
-  void* buffer = static_cast<char*>(queue.workspace) + kGemmWorkspaceBytes;
-  for (int64_t first = 0, step = PanelWidth(gemm); first < gemm.width(); first += step) {
-    const int64_t width = Min(step, gemm.width() - first);
-    const Panel panel = Panel::Of(gemm, first, width);
-    RETURN_IF_ERROR(DispatchPacked(gemm.weight, [&](auto type, auto bits) {
-      using T = decltype(type);
-      return LaunchForEach(panel.channels / kChannels * panel.depth / 8, queue,
-                           DequantizePanel<T, bits()>{gemm.weight, panel, static_cast<T*>(buffer)});
-    }));
-    RETURN_IF_ERROR(Launch(PanelProduct(gemm, first, width, buffer), queue));
+Status Launch(const WeightOnlyGemm& gemm, const Queue& queue) {
+  const ProductPlan plan = Plan(gemm, queue.gpu);
+  if (plan.kernel != ProductKernel::kPanels) {
+    return (gemm.weight.bits == 4 ? LaunchWeightOnly<4> : LaunchWeightOnly<8>)(gemm, plan, queue);
   }
-  return {};
+  return LaunchPanels(gemm, queue, [&](const Panel& panel, void* buffer, Operand* decoded) {
+    *decoded = {buffer, panel.k, true};
+    return DispatchPacked(gemm.weight, [&](auto type, auto bits) {
+      using T = decltype(type);
+      return LaunchForEach(panel.n / kChannels * panel.k / 8, queue,
+                           DequantizePanel<T, bits()>{gemm.weight, panel, static_cast<T*>(buffer)});
+    });
+  });
 }
 
 Status Launch(const WeightDequantize& job, const Queue& queue) {

@@ -1,5 +1,5 @@
 // weight_only_linear and its gradient, and the conversions to and from the packed weight.
-#include "binding/checks.h"
+#include "fused/steps.h"
 #include "weight_only/weight_only.h"
 
 namespace paddle_ext {
@@ -28,9 +28,7 @@ bool CheckArch(const Call& call) {
   Refuse("arch is ", arch, "; it must be None, 75, 80, 86, 89, 90 or 100 (or 70, to quantize)");
 }
 
-struct Sizes {
-  int64_t k, n;
-};
+using Sizes = WeightSizes;
 
 Sizes CheckPackable(const Arg& arg, Sizes sizes) {
   if ((sizes.k > 0 && sizes.k % kTileDepth != 0) || (sizes.n > 0 && sizes.n % 16 != 0)) {
@@ -69,55 +67,29 @@ PackedWeight WeightOf(const Call& call, const Arg& weight, const Arg& scale) {
           scale.data};
 }
 
-namespace linear {
+struct Linear {
+  using Gemm = WeightOnlyGemm;
 
-void InferShapes(Call& call) {
-  const Arg &x = call["x"], &out_grad = call["out_grad"];
-  if (CheckArch(call)) {
-    Refuse(
-        "arch is 70; it must be 75 or newer. paddle_ext.quant.convert_arch70 repacks the weight");
+  static Sizes Check(const Call& call) {
+    if (CheckArch(call)) {
+      Refuse(
+          "arch is 70; it must be 75 or newer. paddle_ext.quant.convert_arch70 repacks the weight");
+    }
+    return CheckWeight(call, call["weight"], call["weight_scale"]);
   }
-  const auto [k, n] = CheckWeight(call, call["weight"], call["weight_scale"]);
-  CheckHasAxis(x);
-  CheckHasAxis(out_grad);
-  const Shape& leading = x ? x.shape : out_grad.shape;
-  CheckShape(x, WithLastSize(leading, k), "the last size is the weight's K");
-  CheckShape(out_grad, WithLastSize(leading, n), "the shape of out");
-  CheckShape(call["bias"], {n}, "the weight's N");
-  call.SetShape("out", WithLastSize(leading, n));
-  call.SetShape("x_grad", WithLastSize(leading, k));
-  call.SetShape("bias_grad", {n});
-}
 
-void InferDtypes(Call& call) {
-  const Arg& first = call["x"] ? call["x"] : call["out_grad"];
-  CheckDtype(first, kHalfTypes);
-  CheckDtype(call["weight"], {Dtype::kInt8});
-  for (const char* name : {"bias", "weight_scale", "out_grad"}) CheckSameDtype(call[name], first);
-  for (Arg& output : call.outputs) output.dtype = first.dtype;
-}
-
-void Multiply(const Call& call, bool backward, const Arg& in, const void* bias, const Arg& out) {
-  if (out.numel() == 0) return;
-  call.Execute(WeightOnlyGemm{WeightOf(call, call["weight"], call["weight_scale"]), backward,
-                              in.Count(0, in.rank() - 1), in.data, bias, out.data});
-}
-
-void RunForward(const Call& call) {
-  Multiply(call, false, call["x"], call["bias"].data, call["out"]);
-}
-
-void RunBackward(const Call& call) {
-  const Arg& dy = call["out_grad"];
-  if (dy.numel() == 0) return call.ZeroOutputs();
-  if (const Arg& bias_grad = call["bias_grad"]) {
-    const int64_t n = bias_grad.numel();
-    call.Execute(ColumnSum{dy.dtype, dy.numel() / n, n, dy.data, bias_grad.data});
+  static PackedWeight Weight(const Call& call) {
+    return WeightOf(call, call["weight"], call["weight_scale"]);
   }
-  if (call["x_grad"]) Multiply(call, true, dy, nullptr, call["x_grad"]);
-}
 
-}  // namespace linear
+  static void InferDtypes(Call& call) {
+    const Arg& first = call["x"] ? call["x"] : call["out_grad"];
+    CheckDtype(first, kHalfTypes);
+    CheckDtype(call["weight"], {Dtype::kInt8});
+    for (const char* name : {"bias", "weight_scale", "out_grad"}) CheckSameDtype(call[name], first);
+    for (Arg& output : call.outputs) output.dtype = first.dtype;
+  }
+};
 
 constexpr Steps kQuantize{
     [](Call& call) {
@@ -168,14 +140,14 @@ constexpr Steps kConvert{[](Call& call) {
 const Attr kAlgo{"algo", AttrType::kString}, kArch{"arch", AttrType::kInt},
     kGroupSize{"group_size", AttrType::kInt};
 const std::vector<Attr> kLinearAttrs = {{"weight_dtype", AttrType::kString}, kArch, kGroupSize};
-constexpr Steps kBackward{linear::InferShapes, linear::InferDtypes, linear::RunBackward};
+constexpr Steps kBackward = ProductSteps<Linear>::kBackward;
 
 const bool kRegistered[] = {
     Register({"weight_only_linear",
               {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}},
               {"out"},
               kLinearAttrs,
-              {linear::InferShapes, linear::InferDtypes, linear::RunForward}},
+              ProductSteps<Linear>::kForward},
              {{{"x", {"weight", "weight_scale"}}, {"bias", {"weight", "weight_scale"}}},
               {{"out_grad"}},
               kBackward}),
