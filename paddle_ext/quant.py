@@ -1,14 +1,18 @@
-"""Conversions between float weights and Paddle's packed int8 and int4 form."""
+"""Conversions between float weights and the packed forms: Paddle's int8 and int4, and 2-bit."""
 
 from __future__ import annotations
 
+import numpy as np
+import paddle
+
 from paddle_ext._dispatch import Op, Tensor, traceable
 
-__all__ = ["convert_arch70", "weight_dequantize", "weight_quantize"]
+__all__ = ["convert_arch70", "weight_dequantize", "weight_quantize", "winx_zip"]
 
 _QUANTIZE = Op("weight_quantize")
 _DEQUANTIZE = Op("weight_dequantize")
 _CONVERT = Op("convert_arch70")
+_ZIP = {"weight_only_int2": Op("winx_zip_int2"), "weight_only_int2.5": Op("winx_zip_int25")}
 
 
 @traceable
@@ -36,3 +40,38 @@ def weight_dequantize(
 def convert_arch70(x: Tensor, algo: str = "weight_only_int8") -> Tensor:
     """Repack a weight quantized for arch 70 into the layout of all later ones. Scales stay."""
     return _CONVERT((x,), (algo,))[0]
+
+
+def _refuse_nan_scales(super_scale: Tensor, importance: Tensor | None) -> None:
+    """A kernel cannot raise, so it marks a column that it cannot encode with a NaN scale."""
+    marked = np.argwhere(super_scale.numpy().view(np.uint16) & 0x7FFF == 0x7FFF)
+    if not len(marked):
+        return
+    values = np.zeros(0) if importance is None else importance.numpy()
+    for row in np.nonzero(~(np.isfinite(values) & (values >= 0)))[0]:
+        raise ValueError(
+            f"winx_zip: importance[{row}] is {values[row]}; it must be finite and not negative"
+        )
+    *entry, column = marked[0].tolist()
+    where = ", ".join(map(str, [*entry, ":", column]))
+    raise ValueError(f"winx_zip: weight[{where}] holds NaN or Inf; it must be finite")
+
+
+@traceable
+def winx_zip(
+    weight: Tensor, quant_method: str, *, importance: Tensor | None = None
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor]:
+    """Encode a float16 or bfloat16 [K, N] or [B, K, N]. Returns `winx_unzip`'s five tensors.
+
+    `quant_method` is "weight_only_int2" or "weight_only_int2.5". `importance` is a float32 [K] that
+    weighs each row's squared error; the mean square of that input feature is a good choice.
+    """
+    if not isinstance(quant_method, str) or quant_method not in _ZIP:
+        raise ValueError(
+            f"winx_zip: quant_method is {quant_method!r}; it must be {' or '.join(map(repr, _ZIP))}"
+        )
+    zipped, *middle, super_scale = _ZIP[quant_method]((weight, importance), ())
+    if paddle.in_dynamic_mode():
+        _refuse_nan_scales(super_scale, importance)
+    local_scale, code_scale, code_zp = middle or (None, None, None)
+    return zipped, local_scale, code_scale, code_zp, super_scale

@@ -140,16 +140,15 @@ constexpr std::array<Callbacks, sizeof...(kIndex)> MakeCallbacks(std::index_sequ
 
 constexpr auto kCallbacks = MakeCallbacks(std::make_index_sequence<320>());
 
-}  // namespace
-
-void RegisterWithPaddle(const std::string& name, int order, const Op& op, const Op& declared) {
-  const Callbacks& callbacks = kCallbacks.at(Entries().size());
-  Entries().push_back({name, order, op});
+// Tells Paddle of the entry at `index`.
+void Announce(std::string full_name, size_t index, const Op& declared) {
+  const Callbacks& callbacks = kCallbacks.at(index);
+  const auto& [name, order, op] = Entries()[index];
   std::unordered_map<std::string, std::string> in_place;
   for (const Input& input : op.inputs) {
     if (!input.becomes.empty()) in_place[input.name] = input.becomes;
   }
-  paddle::OpMetaInfoBuilder(std::string(kOpPrefix) + name, order)
+  paddle::OpMetaInfoBuilder(std::move(full_name), order)
       .Inputs(PaddleInputNames(declared))
       .Outputs(std::vector(declared.outputs))
       .Attrs(Declare(op.attrs))
@@ -157,6 +156,22 @@ void RegisterWithPaddle(const std::string& name, int order, const Op& op, const 
       .SetKernelFn(callbacks.kernel)
       .SetInferShapeFn(callbacks.infer_shapes)
       .SetInferDtypeFn(callbacks.infer_dtypes);
+}
+
+}  // namespace
+
+void RegisterWithPaddle(const std::string& name, int order, const Op& op, const Op& declared) {
+  Entries().push_back({name, order, op});
+  Announce(std::string(kOpPrefix) + name, Entries().size() - 1, declared);
+}
+
+extern "C" void paddle_ext_register_fastdeploy_names() {
+  for (const std::string name : {"winx_unzip", "moe_expert_ffn_wint2"}) {
+    if (paddle::OpMetaInfoMap::Instance().GetMap().count("static_op_" + name)) continue;
+    for (size_t i = 0; i < Entries().size(); ++i) {
+      if (Entries()[i].name == name) Announce("static_op_" + name, i, Entries()[i].op);
+    }
+  }
 }
 
 const Op* FindOp(std::string_view name) {

@@ -11,6 +11,10 @@ inline constexpr std::string_view kOpPrefix = "static_op_paddle_ext_";
 // gradient of that. `declared` is `op` with Paddle's names for the inputs and outputs.
 void RegisterWithPaddle(const std::string& name, int order, const Op& op, const Op& declared);
 
+// Adds FastDeploy's exact names for the two ops that it has, unless another library has taken them.
+// Paddle sees them when it next loads this library. C linkage lets a C++ predictor look it up.
+extern "C" void paddle_ext_register_fastdeploy_names();
+
 // The op of order 0 with this name, less the prefix; or null.
 const Op* FindOp(std::string_view name);
 std::vector<std::string> OpNames();

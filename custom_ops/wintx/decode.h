@@ -44,9 +44,8 @@ namespace int25_format {
 inline constexpr int kRowsPerWord = 7, kScaleWord = 9;
 
 // A word holds seven rows in overlapping 3-bit windows, at bits 13, 11, 9, 6, 4, 2 and 0.
-HOST_DEVICE float Level(uint16_t word, int row) {
-  return SignedField<3>(word, (row < 3 ? 13 : 12) - 2 * row);
-}
+HOST_DEVICE constexpr int Shift(int row) { return (row < 3 ? 13 : 12) - 2 * row; }
+HOST_DEVICE float Level(uint16_t word, int row) { return SignedField<3>(word, Shift(row)); }
 
 // The last word of a group holds row 63, and the scale below it.
 HOST_DEVICE int LocalScale(uint16_t word) { return word & 0x1fff; }

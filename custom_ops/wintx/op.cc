@@ -1,5 +1,5 @@
-// winx_unzip.
-#include "binding/checks.h"
+// winx_unzip, and wintx_linear with its gradient.
+#include "fused/steps.h"
 #include "wintx/wintx.h"
 
 namespace paddle_ext {
@@ -27,7 +27,8 @@ int64_t CheckLocalScale(const Arg& local, const Arg& zipped, int64_t groups) {
          " (a nibble for each group of 64 rows)");
 }
 
-void InferShapes(Call& call) {
+// Returns the shape of the decoded weight.
+Shape CheckShapes(const Call& call) {
   const WintxFormat format = CheckFormat(call);
   const Arg& zipped = call["zipped_weight"];
   if (zipped.rank() != 2) CheckRank(zipped, 3, "[B, K', N]; or 2-D for one matrix");
@@ -38,17 +39,18 @@ void InferShapes(Call& call) {
            " (a group of 64 weights)");
   }
   const int64_t groups = Scaled(packed_rows, 1, per_group);
-  call.SetShape("weight", Batched(zipped, {Scaled(groups, kWintxGroup), columns}));
 
   const Shape per_column = Batched(zipped, {columns});
   CheckShape(call["super_scale"], per_column, "one for each column");
-  if (format != WintxFormat::kInt2) return;
-  CheckShape(call["code_scale"], per_column, "one for each column");
-  CheckShape(call["code_zp"], per_column, "one for each column");
-  if (call["local_scale"]) CheckLocalScale(call["local_scale"], zipped, groups);
+  if (format == WintxFormat::kInt2) {
+    CheckShape(call["code_scale"], per_column, "one for each column");
+    CheckShape(call["code_zp"], per_column, "one for each column");
+    if (call["local_scale"]) CheckLocalScale(call["local_scale"], zipped, groups);
+  }
+  return Batched(zipped, {Scaled(groups, kWintxGroup), columns});
 }
 
-void InferDtypes(Call& call) {
+void CheckDtypes(Call& call) {
   const auto require = [&](const char* name, std::initializer_list<Dtype> dtypes) {
     if (!call[name]) {
       Refuse(name, " is None; it must be a tensor for ", call.attr<std::string>("quant_method"));
@@ -64,31 +66,75 @@ void InferDtypes(Call& call) {
     require("zipped_weight", {Dtype::kInt16});
   }
   require("super_scale", kHalfTypes);
-  call.SetDtype("weight", call["super_scale"].dtype);
+  for (const char* name : {"x", "bias", "out_grad"})
+    CheckSameDtype(call[name], call["super_scale"]);
+  for (Arg& output : call.outputs) output.dtype = call["super_scale"].dtype;
 }
 
-void Run(const Call& call) {
-  const Arg &zipped = call["zipped_weight"], &local = call["local_scale"], &out = call["weight"];
-  if (out.numel() == 0) return;
+WintxWeight WeightOf(const Call& call) {
+  const Arg &zipped = call["zipped_weight"], &local = call["local_scale"],
+            &super = call["super_scale"];
   const WintxFormat format = CheckFormat(call);
-  const int64_t groups = out.shape.end()[-2] / kWintxGroup;
-  call.Execute(WinxUnzip{
-      {format, out.dtype, out.Count(0, out.rank() - 2), groups, out.shape.back(),
-       format == WintxFormat::kInt2 ? CheckLocalScale(local, zipped, groups) : 0, zipped.data,
-       static_cast<const uint8_t*>(local.data), static_cast<const float*>(call["code_scale"].data),
-       static_cast<const float*>(call["code_zp"].data), call["super_scale"].data},
-      out.data});
+  const int64_t groups = zipped.shape.end()[-2] / PackedRowsPerGroup(format);
+  return {format,
+          super.dtype,
+          zipped.Count(0, zipped.rank() - 2),
+          groups,
+          zipped.shape.back(),
+          format == WintxFormat::kInt2 ? CheckLocalScale(local, zipped, groups) : 0,
+          zipped.data,
+          static_cast<const uint8_t*>(local.data),
+          static_cast<const float*>(call["code_scale"].data),
+          static_cast<const float*>(call["code_zp"].data),
+          super.data};
 }
 
-const bool kRegistered = Register({"winx_unzip",
-                                   {{"zipped_weight"},
-                                    Optional("local_scale"),
-                                    Optional("code_scale"),
-                                    Optional("code_zp"),
-                                    Optional("super_scale")},
-                                   {"weight"},
-                                   {{"quant_method", AttrType::kString}},
-                                   {InferShapes, InferDtypes, Run}});
+constexpr Steps kUnzip{[](Call& call) { call.SetShape("weight", CheckShapes(call)); }, CheckDtypes,
+                       [](const Call& call) {
+                         const Arg& out = call["weight"];
+                         if (out.numel() > 0) call.Execute(WinxUnzip{WeightOf(call), out.data});
+                       }};
+
+struct Linear {
+  using Gemm = WintxGemm;
+
+  static WeightSizes Check(const Call& call) {
+    const Arg& zipped = call["zipped_weight"];
+    const Shape weight = CheckShapes(call);
+    if (zipped.rank() == 3) CheckShape(zipped, {1, zipped.shape[1], weight[2]}, "one matrix");
+    return {weight.end()[-2], weight.back()};
+  }
+
+  static WintxWeight Weight(const Call& call) { return WeightOf(call); }
+  static void InferDtypes(Call& call) { CheckDtypes(call); }
+};
+
+// The weight's five tensors, between others.
+std::vector<Input> Inputs(std::vector<Input> before, std::vector<Input> after) {
+  before.insert(before.end(), {{"zipped_weight"},
+                               Optional("local_scale"),
+                               Optional("code_scale"),
+                               Optional("code_zp"),
+                               Optional("super_scale")});
+  before.insert(before.end(), after.begin(), after.end());
+  return before;
+}
+
+const std::vector<std::string> kWeight = {"zipped_weight", "local_scale", "code_scale", "code_zp",
+                                          "super_scale"};
+const std::vector<Attr> kAttrs = {{"quant_method", AttrType::kString}};
+constexpr Steps kBackward = ProductSteps<Linear>::kBackward;
+
+const bool kRegistered[] = {
+    Register({"winx_unzip", Inputs({}, {}), {"weight"}, kAttrs, kUnzip}),
+    Register({"wintx_linear",
+              Inputs({{"x"}}, {Optional("bias")}),
+              {"out"},
+              kAttrs,
+              ProductSteps<Linear>::kForward},
+             {{{"x", kWeight}, {"bias", kWeight}}, {{"out_grad"}}, kBackward}),
+    RegisterCallableBackward(
+        {"wintx_linear_backward", Inputs({{"x"}}, {{"out_grad"}}), {"x_grad"}, kAttrs, kBackward})};
 
 }  // namespace
 }  // namespace paddle_ext

@@ -11,9 +11,9 @@
 namespace paddle_ext {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kInt2Parts = 8;
 
-// A thread's work: one of the kParts parts of a group, from `column` on.
+// A thread's work: one of the parts of a group, from `column` on.
 struct Share {
   int64_t column, entry, group;  // `group` counts across the batch.
   int part;
@@ -27,26 +27,31 @@ struct Share {
   }
 
   template <typename T>
-  DEVICE T* At(T* tensor, int64_t row, const WinxUnzip& unzip) const {
-    return tensor + row * unzip.columns + column;
+  DEVICE const T* At(const T* tensor, int64_t row, const WinxUnzip& unzip) const {
+    return tensor + row * unzip.stride + column;
+  }
+
+  template <typename T>
+  DEVICE T* Out(int64_t row, const WinxUnzip& unzip) const {
+    return static_cast<T*>(unzip.out) + row * unzip.columns + column;
   }
 };
 
-template <typename T, int N, int kParts>
+template <typename T, int N>
 __global__ void __launch_bounds__(kThreads) UnzipInt2(WinxUnzip unzip) {
   using namespace int2_format;
   using Bytes = Integers<uint8_t, N>;
-  constexpr int kPackedRows = PackedRowsPerGroup(WintxFormat::kInt2) / kParts;
-  const Share share = Share::Of<N, kParts>(unzip);
+  constexpr int kPackedRows = PackedRowsPerGroup(WintxFormat::kInt2) / kInt2Parts;
+  const Share share = Share::Of<N, kInt2Parts>(unzip);
   if (share.column >= unzip.columns) return;
 
-  const int64_t first = (share.group * kParts + share.part) * kPackedRows;
+  const int64_t first = (share.group * kInt2Parts + share.part) * kPackedRows;
   Bytes packed[kPackedRows];
 #pragma unroll
   for (int p = 0; p < kPackedRows; ++p) {
     packed[p] = Bytes::Load(share.At(static_cast<const uint8_t*>(unzip.zipped), first + p, unzip));
   }
-  const int64_t nibble = share.group + share.entry * (unzip.nibble_stride - unzip.groups);
+  const int64_t nibble = unzip.Nibble(share.entry, share.group);
   const Bytes local = Bytes::Load(share.At(unzip.local_scale, nibble / 2, unzip));
   const auto code_scale = Vector<float, N>::Load(share.At(unzip.code_scale, share.entry, unzip));
   const auto code_zp = Vector<float, N>::Load(share.At(unzip.code_zp, share.entry, unzip));
@@ -64,27 +69,26 @@ __global__ void __launch_bounds__(kThreads) UnzipInt2(WinxUnzip unzip) {
     for (int row = 0; row < 4; ++row) {
       Vector<T, N>::From([&](int i) {
         return Level(codes[i], row) * step[i];
-      }).Store(share.At(static_cast<T*>(unzip.out), (first + p) * 4 + row, unzip));
+      }).Store(share.Out<T>((first + p) * 4 + row, unzip));
     }
   }
 }
 
-// The parts share out words 0 to 8. Each reads word 9 for the scale, and the last writes its row.
-template <typename T, int N, int kParts>
+// A thread takes a whole group, since every part would need its last word for the scale.
+template <typename T, int N>
 __global__ void __launch_bounds__(kThreads) UnzipInt25(WinxUnzip unzip) {
   using namespace int25_format;
   using Words = Integers<uint16_t, N>;
-  constexpr int kWords = kScaleWord / kParts;
-  const Share share = Share::Of<N, kParts>(unzip);
+  const Share share = Share::Of<N, 1>(unzip);
   if (share.column >= unzip.columns) return;
 
   const auto load = [&](int word) {
     const int64_t row = share.group * PackedRowsPerGroup(WintxFormat::kInt25) + word;
     return Words::Load(share.At(static_cast<const uint16_t*>(unzip.zipped), row, unzip));
   };
-  Words packed[kWords];
+  Words packed[kScaleWord];
 #pragma unroll
-  for (int w = 0; w < kWords; ++w) packed[w] = load(share.part * kWords + w);
+  for (int w = 0; w < kScaleWord; ++w) packed[w] = load(w);
   const Words last = load(kScaleWord);
   const auto super =
       Vector<T, N>::Load(share.At(static_cast<const T*>(unzip.super_scale), share.entry, unzip));
@@ -95,14 +99,14 @@ __global__ void __launch_bounds__(kThreads) UnzipInt25(WinxUnzip unzip) {
     const int64_t out_row = share.group * kWintxGroup + word * kRowsPerWord + row;
     Vector<T, N>::From([&](int i) {
       return Level(words.at[i], row) * step[i];
-    }).Store(share.At(static_cast<T*>(unzip.out), out_row, unzip));
+    }).Store(share.Out<T>(out_row, unzip));
   };
 #pragma unroll
-  for (int w = 0; w < kWords; ++w) {
+  for (int w = 0; w < kScaleWord; ++w) {
 #pragma unroll
-    for (int row = 0; row < kRowsPerWord; ++row) store(packed[w], share.part * kWords + w, row);
+    for (int row = 0; row < kRowsPerWord; ++row) store(packed[w], w, row);
   }
-  if (share.part == kParts - 1) store(last, kScaleWord, 0);
+  store(last, kScaleWord, 0);
 }
 
 }  // namespace
@@ -110,16 +114,27 @@ __global__ void __launch_bounds__(kThreads) UnzipInt25(WinxUnzip unzip) {
 Status Launch(const WinxUnzip& unzip, const Queue& queue) {
   return DispatchHalf(unzip.dtype, [&](auto type) {
     using T = decltype(type);
-    return DispatchVectorSize<T>(unzip.columns, [&](auto size) {
+    return DispatchVectorSize<T>(unzip.columns | unzip.stride, [&](auto size) {
       constexpr int N = size();
       const auto launch = [&](auto kernel, int parts) {
         const int64_t strips = unzip.batch * unzip.groups * parts;
         return LaunchKernel(kernel, {strips * CeilDiv(unzip.columns, kThreads * N), kThreads},
                             queue, unzip);
       };
-      return unzip.format == WintxFormat::kInt2 ? launch(UnzipInt2<T, N, 8>, 8)
-                                                : launch(UnzipInt25<T, N, 1>, 1);
+      return unzip.format == WintxFormat::kInt2 ? launch(UnzipInt2<T, N>, kInt2Parts)
+                                                : launch(UnzipInt25<T, N>, 1);
     });
+  });
+}
+
+Status Launch(const WintxGemm& gemm, const Queue& queue) {
+  const ProductPlan plan = Plan(gemm, queue.gpu);
+  if (plan.kernel != ProductKernel::kPanels) {
+    return (gemm.weight.format == WintxFormat::kInt2 ? LaunchInt2 : LaunchInt25)(gemm, plan, queue);
+  }
+  return LaunchPanels(gemm, queue, [&](const Panel& panel, void* buffer, Operand* decoded) {
+    *decoded = {buffer, panel.n};
+    return Launch(WinxUnzip{gemm.weight.Block(panel), buffer}, queue);
   });
 }
 

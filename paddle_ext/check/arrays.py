@@ -44,13 +44,16 @@ def tolerance(magnitudes: Array, dtype: str) -> Array:
     return float(limits.eps) / 2 * magnitudes + noise + float(limits.smallest_subnormal)
 
 
-def error_in_tolerances(result: Array, exact: Array) -> float:
-    """The worst element's error over its tolerance: at most 1 for a right result."""
+def error_in_tolerances(result: Array, exact: Array, slack: Array = 0) -> float:
+    """The worst element's error over its tolerance: at most 1 for a right result.
+
+    `slack` is for an op whose definition rounds on the way (see `reference.expert_ffn`).
+    """
     if result.shape != exact.shape:
         return float("inf")
     if result.size == 0:
         return 0.0
-    allowed = tolerance(np.abs(exact), result.dtype.name)
+    allowed = tolerance(np.abs(exact), result.dtype.name) + slack
     with np.errstate(over="ignore"):
         worst = np.max(np.abs(result.astype(np.float64) - exact) / allowed)
     return float("inf") if np.isnan(worst) else float(worst)

@@ -24,6 +24,7 @@ class Case:
     ours: Callable[[], Sequence[Tensor]]
     exact: Callable[[], Sequence[Array]]
     builtin: Callable[[], object] | None = None
+    slack: Array = 0
 
 
 class Cases:
@@ -47,6 +48,10 @@ class Cases:
             yield from self._weight_only(packable, 8, -1)
             yield from self._weight_only(packable, 4, 64)
             yield from self._unzip(packable)
+            yield from self._wintx_linear(packable[:512, :64], "weight_only_int2")
+            yield from self._wintx_linear(packable[:512, :64], "weight_only_int2.5")
+        if k >= 128 and n >= 128:
+            yield from self._moe(weight.values[:128, :128])
 
     def _tensors(self, *arrays: Array, trainable: bool = False) -> list[Tensor]:
         return [to_tensor(array, self.device, trainable) for array in arrays]
@@ -166,4 +171,53 @@ class Cases:
             "winx_unzip",
             lambda: [ops.winx_unzip(zipped_words, None, None, None, scale, "weight_only_int2.5")],
             lambda: [reference.unzip_int25(words, weight[0])],
+        )
+
+    def _wintx_linear(self, weight: Array, method: str) -> Iterator[Case]:
+        x, dy = self._activations("bfloat16", *weight.shape)
+        dense, inputs, out_grad = self._tensors(weight, x, dy)
+        packed = quant.winx_zip(dense, method)
+        restored = reference.unzip(*(None if t is None else to_array(t) for t in packed))
+        yield Case(
+            "wintx_linear",
+            lambda: [ops.wintx_linear(inputs, *packed, method)],
+            lambda: [reference.linear(x, restored)],
+        )
+        yield Case(
+            "wintx_linear_grad",
+            lambda: [ops.wintx_linear_grad(inputs, *packed, out_grad, method)],
+            lambda: [reference.linear(dy, restored.T)],
+        )
+
+    def _moe(self, weight: Array) -> Iterator[Case]:
+        """Four experts with random codes. The matrix routes the tokens."""
+        (x,) = self._activations("bfloat16", 128)
+        logits = reference.linear(x, weight[:, :4]).astype(np.float32)
+        ends, weights, rows = reference.route(logits, 2)
+        by_expert = x[np.argsort(rows, None) // 2]
+        tokens = self._tensors(x, logits)
+        routed = ops.moe_dispatch(tokens[0], tokens[1], 2)
+        yield Case(
+            "moe_dispatch",
+            lambda: ops.moe_dispatch(tokens[0], tokens[1], 2)[::2],
+            lambda: [by_expert, weights],
+        )
+        yield Case(
+            "moe_combine",
+            lambda: [ops.moe_combine(routed[0], *routed[2:])],
+            lambda: [reference.combine(by_expert, weights, rows)],
+        )
+        stacks = [samples.int2_experts(self.rng, 4, k, 128, "bfloat16") for k in (128, 64)]
+        arguments = self._tensors(*samples.expert_arguments(stacks[0], stacks[1]))
+        up_gate, down = (reference.unshuffle(reference.unzip(*stack)) for stack in stacks)
+
+        def exact() -> list[Array]:
+            results = map(reference.expert_ffn, np.split(by_expert, ends[:-1]), up_gate, down)
+            return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+        yield Case(
+            "moe_expert_ffn_wint2",
+            lambda: [ops.moe_expert_ffn_wint2(*routed[:2], *arguments)],
+            lambda: exact()[:1],
+            slack=exact()[1],
         )

@@ -110,3 +110,59 @@ def unzip_int25(zipped: Array, super_scale: Array) -> Array:
     levels = (words[10 * group + row // 7] >> shifts & 7) - 4
     step = (words[10 * group + 9] & 0x1FFF) * _wide(super_scale)
     return (levels * step).astype(np.float32).astype(super_scale.dtype)
+
+
+def unzip(zipped: Array, *scales: Array) -> Array:
+    """One matrix or a stack of them, in either format."""
+    if zipped.ndim == 3:
+        entries = [[None if s is None else s[i] for s in scales] for i in range(len(zipped))]
+        return np.stack([unzip(z, *entry) for z, entry in zip(zipped, entries, strict=True)])
+    return (
+        unzip_int2(zipped, *scales) if zipped.dtype == np.uint8 else unzip_int25(zipped, scales[3])
+    )
+
+
+def unshuffle(decoded: Array) -> Array:
+    """Input feature 8b + 2a + c of a group is its decoded row 16a + 2b + c."""
+    k = np.arange(decoded.shape[-2])
+    return decoded[..., k // 64 * 64 + k % 8 // 2 * 16 + k % 64 // 8 * 2 + k % 2, :]
+
+
+def expert_ffn(x: Array, up_gate: Array, down: Array, bias: Array = None) -> tuple[Array, Array]:
+    """One expert's result, and how far it may move if roundings on the way fall otherwise.
+
+    h and the activation are rounded to x's dtype. A value that a float32 sum's noise could carry
+    over the middle between two of its neighbours may become either.
+    """
+
+    def rounded(values: Array) -> Array:
+        return _wide(values.astype(x.dtype))
+
+    def swiglu(gate: Array, up: Array) -> Array:
+        return gate * up * (1 + np.tanh(gate / 2)) / 2
+
+    h = linear(x, up_gate, bias)
+    noise = 1e-6 * (linear(np.abs(x), np.abs(up_gate)) + np.abs(h))
+    activation = rounded(swiglu(*np.split(rounded(h), 2, -1)))
+    gates, ups = zip(*(np.split(rounded(h + s * noise), 2, -1) for s in (-1, 1)), strict=True)
+    others = [rounded(swiglu(g, u) * f) for g in gates for u in ups for f in (1 - 1e-5, 1 + 1e-5)]
+    moved = np.abs(np.stack(others) - activation).max(0)
+    return linear(activation, down), linear(moved, np.abs(down))
+
+
+def route(
+    logits: Array, top_k: int, bias: Array = None, normalize: bool = True
+) -> tuple[Array, Array, Array]:
+    """(prefix_sum, weights, rows)"""
+    powers = np.exp(_wide(logits) - logits.max(1, keepdims=True))
+    probabilities = powers / powers.sum(1, keepdims=True)
+    scores = logits if bias is None else probabilities + bias
+    choices = np.argsort(-scores, 1, kind="stable")[:, :top_k]
+    weights = np.take_along_axis(probabilities, choices, 1)
+    rows = np.argsort(np.argsort(choices, None, kind="stable")).reshape(choices.shape)
+    counts = np.bincount(choices.reshape(-1), minlength=logits.shape[1])
+    return counts.cumsum(), weights / (weights.sum(1, keepdims=True) if normalize else 1), rows
+
+
+def combine(by_expert: Array, weights: Array, rows: Array) -> Array:
+    return (_wide(by_expert)[rows] * _wide(weights)[..., None]).sum(1)

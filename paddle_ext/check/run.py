@@ -38,7 +38,7 @@ class Tally:
         exact_seconds = time.perf_counter() - start
         for tensor, expected in zip(case.ours(), exact, strict=True):
             result, expected = to_array(tensor), expected.astype(np.float64)
-            tolerances = error_in_tolerances(result, expected)
+            tolerances = error_in_tolerances(result, expected, case.slack)
             if tolerances > self.tolerances:
                 self.tolerances, self.worst = tolerances, name
             difference = np.abs(result.astype(np.float64) - expected).max()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from paddle_ext._dispatch import Op, Tensor, traceable
+from paddle_ext._dispatch import GradientOp, Op, Tensor, traceable
 
 _UNZIP = Op("winx_unzip")
+_LINEAR = Op("wintx_linear", ("x", "bias"))
+_BACKWARD = GradientOp("wintx_linear_backward", ("x",))
 
 
 @traceable
@@ -22,3 +24,39 @@ def winx_unzip(
     """
     inputs = (zipped_weight, local_scale, code_scale, code_zp, super_scale)
     return _UNZIP(inputs, (quant_method,))[0]
+
+
+@traceable
+def wintx_linear(
+    x: Tensor,
+    zipped_weight: Tensor,
+    local_scale: Tensor | None,
+    code_scale: Tensor | None,
+    code_zp: Tensor | None,
+    super_scale: Tensor,
+    quant_method: str,
+    *,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """x[..., K] @ W + bias, where W is what `winx_unzip` makes of one matrix.
+
+    x and bias have gradients; the weight's tensors have none.
+    """
+    inputs = (x, zipped_weight, local_scale, code_scale, code_zp, super_scale, bias)
+    return _LINEAR(inputs, (quant_method,))[0]
+
+
+@traceable
+def wintx_linear_grad(
+    x: Tensor,
+    zipped_weight: Tensor,
+    local_scale: Tensor | None,
+    code_scale: Tensor | None,
+    code_zp: Tensor | None,
+    super_scale: Tensor,
+    out_grad: Tensor,
+    quant_method: str,
+) -> Tensor:
+    """Returns x_grad = out_grad @ W^T. The values of x are not read."""
+    inputs = (x, zipped_weight, local_scale, code_scale, code_zp, super_scale, out_grad)
+    return _BACKWARD(inputs, (quant_method,), None)[0]

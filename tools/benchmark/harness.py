@@ -28,9 +28,10 @@ class Case:
     kernel: Kernel
     floor: Call
     peers: dict[str, Call] = field(default_factory=dict)
+    paddle_peers: dict[str, Call] = field(default_factory=dict)
     builtin: Callable[[], Call] | None = None
     """Makes the call of Paddle's own op. It is not asked where Paddle's ops cannot run."""
-    slack: float = 0
+    slack: torch.Tensor | float = 0
     """For a chain of ops: the further error that is allowed, as a share of the largest value."""
     peak_bytes: dict[str, int] = field(default_factory=dict)
 

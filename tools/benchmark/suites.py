@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import paddle
 import torch
 
-from benchmark import block, harness, linear, norms, rank_attention, unzip, weight_only
+from benchmark import block, harness, linear, moe, norms, rank_attention, weight_only, wintx
 from benchmark.harness import Case
 from benchmark.report import Result
 from paddle_ext._native import builtins_work_on_gpu
@@ -19,7 +19,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "layer_norm_grad_sweep": norms.backward_sweep,
     "layer_norm_sweep": norms.forward_sweep,
     "fused_norms": norms.fused,
-    "winx_unzip": unzip.cases,
+    "winx_unzip": wintx.unzip,
     "rank_attention_grad": rank_attention.param_grad,
     "rank_attention": rank_attention.products,
     "linear_v2_grad": linear.backward,
@@ -27,6 +27,9 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "weight_only_linear_grad": weight_only.backward,
     "weight_only_linear": weight_only.forward,
     "weight_only_peers": weight_only.peers,
+    "wintx_linear": wintx.forward,
+    "wintx_linear_grad": wintx.backward,
+    "moe_expert_ffn_wint2": moe.cases,
     "block": block.cases,
 }
 
@@ -35,6 +38,7 @@ def measure(case: Case) -> dict[str, float]:
     harness.check(case)
     graphs = {"ours": harness.PaddleGraph(case.ours), "floor": harness.torch_graph(case.floor)}
     graphs |= {name: harness.torch_graph(call) for name, call in case.peers.items()}
+    graphs |= {name: harness.PaddleGraph(call) for name, call in case.paddle_peers.items()}
     if case.builtin and builtins_work_on_gpu():
         graphs["Paddle"] = harness.PaddleGraph(case.builtin())
     return harness.time_graphs(graphs)
