@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from paddle_ext.errors import SetupError, require_paddle
 
 if TYPE_CHECKING:
-    from paddle_ext import functional, nn, ops, quant
+    from paddle_ext import fastdeploy, functional, nn, ops, quant
     from paddle_ext.models import (
         add_lora,
         load_lora,
@@ -27,6 +27,7 @@ __all__ = [
     "SetupError",
     "add_lora",
     "build_info",
+    "fastdeploy",
     "functional",
     "kernel_for",
     "library_path",
@@ -44,7 +45,7 @@ __all__ = [
     "unpatch",
 ]
 
-_MODULES = ("functional", "nn", "ops", "quant")
+_MODULES = ("fastdeploy", "functional", "nn", "ops", "quant")
 _REPORTS = ("build_info", "kernel_for", "library_path", "load")
 
 

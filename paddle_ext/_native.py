@@ -58,3 +58,15 @@ def native() -> Any:
     """The pybind11 module, with every op registered. Builds on first use."""
     with _lock:
         return _load()
+
+
+def register_fastdeploy_names() -> None:
+    """Register FastDeploy's exact op names too, for programs that were exported with them.
+
+    A name that another library has taken is left to it. Load that library first.
+    """
+    native()
+    with _lock:
+        library = str(ensure_built().ops_library)
+        ctypes.CDLL(library).paddle_ext_register_fastdeploy_names()
+        cpp_extension.load_op_meta_info_and_register_op(library)

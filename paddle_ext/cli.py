@@ -61,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         "source", metavar="IN", help="a safetensors file, an index of shards, or their folder"
     )
     quantize.add_argument("target", metavar="OUT", help="the file to write, for load_quantized")
-    quantize.add_argument("--algo", help="as in paddle_ext.quantize (default: weight_only_int8)")
+    quantize.add_argument("--algo", help="weight_only_int8 (the default), _int4, _int2 or _int2.5")
     quantize.add_argument("--group-size", type=int, help="64 or 128 (default: one scale a channel)")
     for name, effect in [("include", "quantize only"), ("exclude", "do not quantize")]:
         quantize.add_argument(

@@ -74,7 +74,13 @@ def quantize(*arguments):
 @pytest.mark.parametrize("layout", ["KN", "NK"])
 @pytest.mark.parametrize("source", ["part-0.safetensors", INDEX, ""])
 @pytest.mark.parametrize(
-    ("algo", "group_size"), [("weight_only_int8", -1), ("weight_only_int4", 64)]
+    ("algo", "group_size"),
+    [
+        ("weight_only_int8", -1),
+        ("weight_only_int4", 64),
+        ("weight_only_int2", -1),
+        ("weight_only_int2.5", 64),
+    ],
 )
 def test_the_command_gives_what_quantize_gives(
     model, tmp_path, capsys, layout, source, algo, group_size

@@ -1,6 +1,7 @@
 """Each example, run small."""
 
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -62,3 +63,13 @@ def test_the_click_through_model_gains_from_its_peers():
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     alone, with_peers = map(float, re.findall(r"log loss, .*: (.*)", output))
     assert with_peers < 0.9 * alone < 0.9 * np.log(2)
+
+
+def test_the_served_experts_are_the_layer():
+    command = [sys.executable, "-m", "examples.serve_moe", "--hidden", "128", "--inner", "64"]
+    output = subprocess.check_output(
+        command, cwd=ROOT, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
+    rows = re.findall(r"same as the layer: (\w+); correlation with float: (.*)", output)
+    assert [same for same, _ in rows] == ["True"] * 3
+    assert float(rows[-1][1]) > 0.8

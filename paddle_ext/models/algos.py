@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from paddle_ext import nn
 
-_LAYERS = {algo: layer for layer in [nn.WeightOnlyLinear] for algo in layer.ALGOS}
+_CLASSES: list[type[nn.QuantizedLinear]] = [nn.WeightOnlyLinear, nn.WintxLinear]
+_LAYERS = {algo: layer for layer in _CLASSES for algo in layer.ALGOS}
 
 
 def layer_for(algo: str, group_size: int) -> type[nn.QuantizedLinear]:

@@ -2,9 +2,11 @@
 
 from paddle_ext.nn.dense import LayerNorm, Linear, RMSNorm
 from paddle_ext.nn.lora import LoRALinear
+from paddle_ext.nn.moe import WintxMoE
 from paddle_ext.nn.quantized import QuantizedLinear
 from paddle_ext.nn.rank import RankAttention, build_rank_offset
 from paddle_ext.nn.weight_only import WeightOnlyLinear
+from paddle_ext.nn.wintx import WintxLinear
 
 __all__ = [
     "LayerNorm",
@@ -14,5 +16,7 @@ __all__ = [
     "RMSNorm",
     "RankAttention",
     "WeightOnlyLinear",
+    "WintxLinear",
+    "WintxMoE",
     "build_rank_offset",
 ]
