@@ -46,7 +46,7 @@ void Call::ZeroOutputs() const {
 
 int Op::InPlaceOf(size_t output) const {
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (inputs[i].becomes == outputs[output]) return i;
+    if (inputs[i].becomes == outputs.at(output)) return i;
   }
   return -1;
 }

@@ -55,6 +55,22 @@ void CheckSameDtype(const Arg& arg, const Arg& other) {
          " is");
 }
 
+void CheckCountable(const Arg& arg) {
+  double count = 1;
+  for (const int64_t size : arg.shape) count *= Max(size, 1);
+  if (count <= 0x1p40) return;
+  Refuse(arg.name, " has shape ", arg.shape, "; its nonzero sizes must multiply to at most 2^40");
+}
+
+void CheckUnshared(const Arg& arg, const Call& call) {
+  const auto begin = [](const Arg& a) { return reinterpret_cast<int64_t>(a.data); };
+  const auto end = [&](const Arg& a) { return begin(a) + a.bytes(); };
+  for (const Arg& other : call.inputs) {
+    if (&other == &arg || Max(begin(arg), begin(other)) >= Min(end(arg), end(other))) continue;
+    Refuse(arg.name, " shares memory with ", other.name, "; it must not, as it changes in place");
+  }
+}
+
 int CheckOption(const Call& call, std::string_view attr,
                 std::initializer_list<std::string_view> options) {
   const auto value = call.attr<std::string>(attr);

@@ -43,6 +43,10 @@ void CheckRank(const Arg& arg, int rank, std::string_view meaning);
 void CheckHasAxis(const Arg& arg);
 void CheckDtype(const Arg& arg, std::initializer_list<Dtype> allowed);
 void CheckSameDtype(const Arg& arg, const Arg& other);
+// An empty tensor may have any other sizes, and their product must not overflow an offset.
+void CheckCountable(const Arg& arg);
+// For an input that is changed in place.
+void CheckUnshared(const Arg& arg, const Call& call);
 
 // Returns the position of the string attribute's value among `options`.
 int CheckOption(const Call& call, std::string_view attr,

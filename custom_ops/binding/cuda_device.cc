@@ -1,8 +1,9 @@
 #include "binding/cuda_device.h"
 
-#include <atomic>
+#include <algorithm>
 
 #include "binding/checks.h"
+#include "binding/testing.h"
 
 #ifdef PADDLE_EXT_CUDA
 #include <cuda_runtime_api.h>
@@ -12,10 +13,6 @@
 
 namespace paddle_ext {
 
-static std::atomic<int> arch_limit{0};
-
-void LimitArch(int arch) { arch_limit = arch; }
-
 #ifdef PADDLE_EXT_CUDA
 namespace {
 
@@ -23,10 +20,22 @@ void Check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
+int Read(cudaDeviceAttr attribute, int device) {
+  int value;
+  Check(cudaDeviceGetAttribute(&value, attribute, device));
+  return value;
+}
+
+int ArchOf(int device) {
+  return 10 * Read(cudaDevAttrComputeCapabilityMajor, device) +
+         Read(cudaDevAttrComputeCapabilityMinor, device);
+}
+
 class CudaDevice : public Device {
  public:
   explicit CudaDevice(const phi::Place& place)
       : place_(place), gpu_(DescribeGpu(place.GetDeviceId())) {
+    CheckBuiltFor(ArchOf(place.GetDeviceId()));
     Check(cudaGetDevice(&previous_device_));
     Check(cudaSetDevice(place.GetDeviceId()));
   }
@@ -39,6 +48,7 @@ class CudaDevice : public Device {
 
   void Submit(const Choice& choice, const std::function<Status(const Queue&)>& launch) override {
     paddle::Tensor& workspace = Scratch(choice.workspace_bytes);
+    if (testing::poison) FillOnGpu(workspace, 0xFF);
     const Status status = launch({gpu_, workspace.stream(), workspace.data()});
     if (status.error) throw std::runtime_error(std::string(choice.kernel) + ": " + status.error);
   }
@@ -49,13 +59,6 @@ class CudaDevice : public Device {
 
   void Copy(void* to, const void* from, int64_t bytes) override {
     Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, Scratch(0).stream()));
-  }
-
-  void Align(Arg& arg) {
-    if (reinterpret_cast<uintptr_t>(arg.data) % kVectorBytes == 0) return;
-    void* copy = Scratch(arg.bytes()).data();
-    Copy(copy, arg.data, arg.bytes());
-    arg.data = copy;
   }
 
  private:
@@ -75,23 +78,29 @@ class CudaDevice : public Device {
 }  // namespace
 
 Gpu DescribeGpu(int device) {
-  const auto read = [&](cudaDeviceAttr attribute) {
-    int value;
-    Check(cudaDeviceGetAttribute(&value, attribute, device));
-    return value;
-  };
-  const int arch =
-      10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor);
-  if (arch < 80) Refuse("the GPU is sm_", arch, "; it must be sm_80 or newer");
-  const int limit = arch_limit;
-  return {limit ? std::min(arch, limit) : arch, read(cudaDevAttrMultiProcessorCount),
-          read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  const auto at_most = [](int limit, int value) { return limit ? std::min(value, limit) : value; };
+  return {at_most(testing::arch_limit, ArchOf(device)),
+          at_most(testing::sm_limit, Read(cudaDevAttrMultiProcessorCount, device)),
+          Read(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
 }
 
-std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place, std::vector<Arg>& inputs) {
-  auto device = std::make_unique<CudaDevice>(place);
-  for (Arg& input : inputs) device->Align(input);
-  return device;
+// A binary runs on its own architecture and on later ones of the same major version.
+void CheckBuiltFor(int arch) {
+  if (arch < 80) Refuse("the GPU is sm_", arch, "; it must be sm_80 or newer");
+  for (const int built : {PADDLE_EXT_ARCHS}) {
+    if (built / 10 == arch / 10 && built <= arch) return;
+  }
+  Refuse("the GPU is sm_", arch, ", and the library was built for ", Shape{PADDLE_EXT_ARCHS},
+         "; PADDLE_EXT_ARCHS must include ", arch, ", or be unset");
+}
+
+void FillOnGpu(paddle::Tensor& tensor, int byte) {
+  const int64_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());
+  Check(cudaMemsetAsync(tensor.data(), byte, bytes, tensor.stream()));
+}
+
+std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place) {
+  return std::make_unique<CudaDevice>(place);
 }
 
 #else
@@ -102,7 +111,9 @@ std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place, std::vector<Arg>
 }
 
 Gpu DescribeGpu(int) { RefuseGpu(); }
-std::unique_ptr<Device> OpenCudaDevice(const phi::Place&, std::vector<Arg>&) { RefuseGpu(); }
+void CheckBuiltFor(int) { RefuseGpu(); }
+void FillOnGpu(paddle::Tensor&, int) { RefuseGpu(); }
+std::unique_ptr<Device> OpenCudaDevice(const phi::Place&) { RefuseGpu(); }
 
 #endif
 

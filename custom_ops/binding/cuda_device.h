@@ -4,17 +4,19 @@
 #include <memory>
 
 #include "binding/op.h"
-#include "paddle/phi/common/place.h"
+#include "paddle/phi/api/include/tensor.h"
 
 namespace paddle_ext {
 
-// Makes `place` the current device for as long as the result lives. Inputs that do not start on a
-// 16-byte boundary are copied and repointed, so that no kernel needs a variant for them.
-std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place, std::vector<Arg>& inputs);
+// Makes `place` the current device for as long as the result lives.
+std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place);
 
 Gpu DescribeGpu(int device);
 
-// For tests: plan every launch as for an older architecture. Zero lifts the limit.
-void LimitArch(int arch);
+// Refuses a GPU that none of the library's binaries runs on.
+void CheckBuiltFor(int arch);
+
+// Sets every byte of a tensor on the current device, in the order of its stream.
+void FillOnGpu(paddle::Tensor& tensor, int byte);
 
 }  // namespace paddle_ext

@@ -6,6 +6,7 @@
 #include "binding/cuda_device.h"
 #include "binding/registry.h"
 #include "binding/run.h"
+#include "binding/testing.h"
 #include "common/parallel.h"
 #include "paddle/utils/pybind.h"
 
@@ -29,7 +30,14 @@ AttrValue ToAttr(const Op& op, const Attr& attr, py::handle value) try {
                        kNeeded[static_cast<int>(attr.type)]);
 }
 
+void CheckCount(const Op& op, const char* what, size_t came, size_t needed) {
+  if (came == needed) return;
+  throw py::type_error(op.name + ": " + std::to_string(came) + " " + what +
+                       " came; there must be " + std::to_string(needed));
+}
+
 Call CallWith(const Op& op, const py::tuple& attrs) {
+  CheckCount(op, "attributes", attrs.size(), op.attrs.size());
   Call call = BlankCall(op);
   for (size_t i = 0; i < op.attrs.size(); ++i) {
     call.attrs.emplace_back(op.attrs[i].name, ToAttr(op, op.attrs[i], attrs[i]));
@@ -50,6 +58,7 @@ auto WithOpName(const Op& op, Body body) {
 py::object RunEagerly(const Op& op, const py::tuple& inputs, const py::tuple& attrs,
                       bool grad_enabled) {
   static PyObject* const kStopGradient = PyUnicode_InternFromString("stop_gradient");
+  CheckCount(op, "inputs", inputs.size(), op.inputs.size());
   std::vector<const paddle::Tensor*> tensors(op.inputs.size());
   for (size_t i = 0; i < tensors.size(); ++i) {
     const py::object input = inputs[i];
@@ -90,10 +99,11 @@ using Specs = std::vector<std::optional<std::pair<Shape, std::string>>>;
 
 // A call whose tensors are only a shape and the name of a dtype.
 Call CallWith(const Op& op, const Specs& inputs, const py::tuple& attrs) {
+  CheckCount(op, "inputs", inputs.size(), op.inputs.size());
   Call call = CallWith(op, attrs);
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     Arg& arg = call.inputs[i];
-    arg.present = inputs.at(i).has_value();
+    arg.present = inputs[i].has_value();
     if (!arg) continue;
     arg.shape = inputs[i]->first;
     for (int type = 0; type < static_cast<int>(Dtype::kOther); ++type) {
@@ -108,10 +118,19 @@ void CheckCall(const Op& op, const Specs& inputs, const py::tuple& attrs) {
   WithOpName(op, [&] { Infer(op, call); });
 }
 
-py::tuple ExplainCall(const Op& op, const Specs& inputs, const py::tuple& attrs, const Gpu& gpu) {
+// The name and workspace of each kernel that the call launches.
+py::list Kernels(const Op& op, const Specs& inputs, const py::tuple& attrs, const Gpu& gpu) {
   Call call = CallWith(op, inputs, attrs);
-  const Choice choice = WithOpName(op, [&] { return Explain(op, call, gpu); });
-  return py::make_tuple(choice.kernel, choice.workspace_bytes);
+  py::list kernels;
+  for (const Choice& choice : WithOpName(op, [&] { return Explain(op, call, gpu); })) {
+    kernels.append(py::make_tuple(choice.kernel, choice.workspace_bytes));
+  }
+  return kernels;
+}
+
+py::object LastKernel(const Op& op, const Specs& inputs, const py::tuple& attrs, const Gpu& gpu) {
+  const py::list kernels = Kernels(op, inputs, attrs, gpu);
+  return kernels.empty() ? py::make_tuple("none", 0) : py::object(kernels[kernels.size() - 1]);
 }
 
 }  // namespace
@@ -132,15 +151,19 @@ PYBIND11_MODULE(paddle_ext_native, module) {
       .def("run_eagerly", RunEagerly)
       .def("paddle_attrs", PaddleAttrs)
       .def("check", CheckCall)
-      .def("explain", ExplainCall);
+      .def("kernels", Kernels)
+      .def("explain", LastKernel);
 
   module.attr("OP_PREFIX") = kOpPrefix;
   module.attr("BUILD") = PADDLE_EXT_BUILD;
   module.def("find_op", FindOp, py::return_value_policy::reference);
   module.def("op_names", OpNames);
   module.def("describe_gpu", DescribeGpu);
-  module.def("limit_arch", LimitArch);
+  module.def("check_built_for", CheckBuiltFor);
   module.def("thread_count", ThreadCount);
+  module.def("limit_arch", [](int arch) { testing::arch_limit = arch; });
+  module.def("limit_sms", [](int count) { testing::sm_limit = count; });
+  module.def("poison", [](bool on) { testing::poison = on; });
 }
 
 }  // namespace paddle_ext

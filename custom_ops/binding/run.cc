@@ -5,6 +5,7 @@
 
 #include "binding/checks.h"
 #include "binding/cuda_device.h"
+#include "binding/testing.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/core/dense_tensor.h"
 
@@ -26,11 +27,17 @@ phi::DenseTensor& Dense(const paddle::Tensor& tensor) {
   return *static_cast<phi::DenseTensor*>(tensor.impl().get());
 }
 
+void Poison(paddle::Tensor& tensor) {
+  if (tensor.is_gpu()) return FillOnGpu(tensor, 0xFF);
+  memset(tensor.data(), 0xFF, tensor.numel() * phi::SizeOf(tensor.dtype()));
+}
+
 // Paddle 2.6 takes an output without memory for a missing one, so an empty one gets an element.
 paddle::Tensor Allocate(const Shape& shape, Dtype dtype, const phi::Place& place) {
   const bool empty = std::count(shape.begin(), shape.end(), 0);
   paddle::Tensor tensor =
       paddle::experimental::empty(empty ? Shape{1} : shape, ToPaddle(dtype), place);
+  if (testing::poison) Poison(tensor);
   if (empty) Dense(tensor).Resize(common::make_ddim(shape));
   return tensor;
 }
@@ -48,12 +55,12 @@ class Explainer : public Device {
   explicit Explainer(const Gpu& gpu) : gpu_(gpu) {}
   const Gpu* gpu() const override { return &gpu_; }
   void Submit(const Choice& choice, const std::function<Status(const Queue&)>&) override {
-    chosen = choice;
+    chosen.push_back(choice);
   }
   void Zero(void*, int64_t) override {}
   void Copy(void*, const void*, int64_t) override {}
 
-  Choice chosen{"none"};
+  std::vector<Choice> chosen;
 
  private:
   Gpu gpu_;
@@ -94,6 +101,19 @@ phi::Place CommonPlace(const std::vector<const paddle::Tensor*>& inputs, const C
   return first ? inputs[*first]->place() : phi::CPUPlace();
 }
 
+// Copies and repoints the inputs that start inside a vector. No GPU kernel then needs a variant for
+// them, and the CPU's BLAS, whose order of sums depends on addresses, gives the same bits.
+std::vector<paddle::Tensor> AlignInputs(Call& call, const phi::Place& place) {
+  std::vector<paddle::Tensor> copies;
+  for (Arg& arg : call.inputs) {
+    if (reinterpret_cast<uintptr_t>(arg.data) % kVectorBytes == 0) continue;
+    void* copy = copies.emplace_back(Allocate({arg.bytes()}, Dtype::kUInt8, place)).data();
+    call.device->Copy(copy, arg.data, arg.bytes());
+    arg.data = copy;
+  }
+  return copies;
+}
+
 }  // namespace
 
 void Infer(const Op& op, Call& call) {
@@ -102,8 +122,10 @@ void Infer(const Op& op, Call& call) {
       Refuse(op.inputs[i].name, " is None; it must be a tensor");
     }
   }
+  for (const Arg& input : call.inputs) CheckCountable(input);
   op.steps.infer_dtypes(call);
   op.steps.infer_shapes(call);
+  for (const Arg& output : call.outputs) CheckCountable(output);
 }
 
 Dtype FromPaddle(DataType dtype) {
@@ -111,8 +133,10 @@ Dtype FromPaddle(DataType dtype) {
   return static_cast<Dtype>(found - kPaddleTypes);  // One past the end is kOther.
 }
 
+// Only a bad call has an output of no known dtype. It gets one, so that a graph can hold the op
+// until its kernel says what is wrong.
 DataType ToPaddle(Dtype dtype) {
-  return dtype == Dtype::kOther ? DataType::UNDEFINED : kPaddleTypes[static_cast<int>(dtype)];
+  return dtype == Dtype::kOther ? DataType::FLOAT32 : kPaddleTypes[static_cast<int>(dtype)];
 }
 
 Call BlankCall(const Op& op) {
@@ -146,10 +170,14 @@ std::vector<paddle::Tensor> Run(const Op& op, const std::vector<const paddle::Te
   Infer(op, call);
 
   const phi::Place place = CommonPlace(inputs, call);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!op.inputs[i].becomes.empty()) CheckUnshared(call.inputs[i], call);
+  }
   CpuDevice cpu;
   std::unique_ptr<Device> gpu;
-  if (place.GetType() == phi::AllocationType::GPU) gpu = OpenCudaDevice(place, call.inputs);
+  if (place.GetType() == phi::AllocationType::GPU) gpu = OpenCudaDevice(place);
   call.device = gpu ? gpu.get() : &cpu;
+  const std::vector<paddle::Tensor> copies = AlignInputs(call, place);
 
   std::vector<paddle::Tensor> outputs;
   outputs.reserve(call.outputs.size());
@@ -168,8 +196,15 @@ std::vector<paddle::Tensor> Run(const Op& op, const std::vector<const paddle::Te
   return outputs;
 }
 
-Choice Explain(const Op& op, Call& call, const Gpu& gpu) {
+std::vector<Choice> Explain(const Op& op, Call& call, const Gpu& gpu) {
+  if (gpu.arch < 80 || gpu.sm_count < 1 || gpu.sm_count > 4096 || gpu.shared_bytes < 48 << 10) {
+    Refuse("gpu is ", Shape{gpu.arch, gpu.sm_count, gpu.shared_bytes},
+           "; it must be sm_80 or newer, with 1 to 4096 SMs and 48 KiB or more of shared memory");
+  }
   Infer(op, call);
+  for (const Arg& arg : call.inputs) {
+    if (arg.numel() < 0) Refuse(arg.name, " has shape ", arg.shape, "; its sizes must be known");
+  }
   for (auto* args : {&call.inputs, &call.outputs}) {
     for (Arg& arg : *args) arg.data = arg ? no_data : nullptr;
   }

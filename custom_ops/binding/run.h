@@ -22,7 +22,8 @@ void Infer(const Op& op, Call& call);
 std::vector<paddle::Tensor> Run(const Op& op, const std::vector<const paddle::Tensor*>& inputs,
                                 Call& call);
 
-// The kernel that `gpu` would be given. `call` has its inputs' shapes and dtypes, and no data.
-Choice Explain(const Op& op, Call& call, const Gpu& gpu);
+// The kernels that `gpu` would be given, in order. `call` has its inputs' shapes and dtypes, and no
+// data.
+std::vector<Choice> Explain(const Op& op, Call& call, const Gpu& gpu);
 
 }  // namespace paddle_ext

@@ -75,6 +75,7 @@ class Recipe:
             flags += self.extension.extra_compile_args
         if self.cuda and source.name == "cuda_device.cc":
             flags += ["-DPADDLE_WITH_CUDA", *self.cuda.includes]
+            flags += [f"-DPADDLE_EXT_ARCHS={','.join(map(str, self.target.archs))}"]
         if source == MODULE_SOURCE:
             flags += [f"-DPADDLE_EXT_BUILD={json.dumps(json.dumps(self._description()))}"]
         return Unit(source, self.cxx, tuple(flags))
@@ -108,7 +109,8 @@ class Recipe:
     def _link(
         self, objects: list[Path], libraries: list[Path], flags: list[str], output: Path
     ) -> list[str]:
-        command = [*self.cxx.command, "-shared", "-s", *map(str, objects), "-Wl,--no-as-needed"]
+        strip = [] if any(word.startswith("-g") for word in self.cxx.command) else ["-s"]
+        command = [*self.cxx.command, "-shared", *strip, *map(str, objects), "-Wl,--no-as-needed"]
         for path in libraries:
             command += [f"-L{path.parent}", f"-l:{path.name}", "-Xlinker", f"-rpath={path.parent}"]
         return [*command, *flags, "-o", str(output)]

@@ -1,0 +1,8 @@
+#include "binding/testing.h"
+
+namespace paddle_ext::testing {
+
+std::atomic<int> arch_limit{0}, sm_limit{0};
+std::atomic<bool> poison{false};
+
+}  // namespace paddle_ext::testing
