@@ -5,17 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
 
 from paddle_ext.builder.compile import checksum, compile_and_link
 from paddle_ext.builder.recipe import MODULE_LIBRARY, OPS_LIBRARY, Recipe
-from paddle_ext.builder.target import Target
+from paddle_ext.builder.target import Target, requested_archs
 from paddle_ext.errors import SetupError
 
 _MANIFEST = "manifest.json"
@@ -52,7 +53,10 @@ def _open(folder: Path) -> Build | None:
 def cache_root() -> Path:
     if setting := os.environ.get("PADDLE_EXT_CACHE"):
         return Path(setting).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "paddle_ext").expanduser()
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "paddle_ext").expanduser()
+    except RuntimeError:  # A container's user may have no home at all.
+        return Path(os.devnull, "paddle_ext")
 
 
 def _is_writable(root: Path) -> bool:
@@ -77,10 +81,29 @@ def _writable_root(root: Path) -> Path:
     raise SetupError(f"{root} cannot be written: name a folder that can in PADDLE_EXT_CACHE")
 
 
+def _name(target: Target) -> str:
+    """Targets that differ only in their architectures differ only in the end of their names."""
+    key = hashlib.sha256(repr(replace(target, archs=())).encode()).hexdigest()[:16]
+    archs = "".join(f"-sm{arch}" for arch in target.archs)
+    return f"paddle-{target.paddle.partition('+')[0]}-{key}{archs}"
+
+
+def _open_wider(root: Path, target: Target) -> Build | None:
+    """A build for other architectures that runs on all of the target's, as one made ahead is."""
+    for folder in sorted(root.glob(f"{_name(replace(target, archs=()))}-sm*")):
+        other = replace(target, archs=tuple(map(int, re.findall(r"-sm(\d+)", folder.name))))
+        serves = folder.name == _name(other) and all(map(other.runs_on, target.archs))
+        if serves and (build := _open(folder)):
+            return build
+    return None
+
+
 def _build(target: Target, folder: Path) -> Build:
     recipe = Recipe(target)
     devices = ", ".join(["the CPU", *(f"sm_{arch}" for arch in target.archs)])
     print(f"paddle_ext: building for {devices}, once, into {folder}", file=sys.stderr)
+    if target.paddle_cuda and not target.archs:
+        print("paddle_ext: no GPU is visible; PADDLE_EXT_ARCHS builds for one", file=sys.stderr)
     for leftover in folder.parent.glob(f"{folder.name}.partial-*"):
         shutil.rmtree(leftover, ignore_errors=True)
     # A fresh name, since the compilers of a build that was killed may still be writing.
@@ -91,6 +114,7 @@ def _build(target: Target, folder: Path) -> Build:
     manifest = {"checksums": _checksums(partial), "cuda_major": build.cuda_major}
     (partial / _MANIFEST).write_text(json.dumps(manifest))
     shutil.rmtree(folder, ignore_errors=True)
+    folder.unlink(missing_ok=True)
     partial.rename(folder)
     return build
 
@@ -98,9 +122,10 @@ def _build(target: Target, folder: Path) -> Build:
 def ensure_built(target: Target | None = None) -> Build:
     """The library for `target`, or for this process. Builds it unless the cache has it whole."""
     target = target or Target.here()
-    key = hashlib.sha256(repr(target).encode()).hexdigest()[:16]
-    name = f"paddle-{target.paddle.partition('+')[0]}-{key}"
+    name = _name(target)
     if build := _open(cache_root() / name):
+        return build
+    if not requested_archs() and (build := _open_wider(cache_root(), target)):
         return build
     root = _writable_root(cache_root())
     with FileLock(root / f"{name}.lock"):

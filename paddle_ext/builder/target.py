@@ -46,6 +46,10 @@ class Target:
             sources=_digest_sources(),
         )
 
+    def runs_on(self, arch: int) -> bool:
+        """A binary runs on its own architecture and on later ones of the same major version."""
+        return any(built // 10 == arch // 10 and built <= arch for built in self.archs)
+
 
 def requested_archs() -> tuple[int, ...]:
     """The architectures listed in the environment, as in `80,90`, `8.0;9.0a` or `[80, 90]`."""
