@@ -1,9 +1,12 @@
 """What the tests share: one class for each place, comparisons, and Paddle's three modes."""
 
 import contextlib
+import itertools
 import sys
 import unittest
+from collections import Counter
 
+import hypothesis
 import numpy as np
 import paddle
 
@@ -21,17 +24,42 @@ needs_gpu = unittest.skipUnless(HAS_GPU, "needs a GPU")
 
 class OpTest(unittest.TestCase):
     device = "cpu"
-    arch_limit = 0
+    arch_limit = sm_limit = 0
+    cases, seed, poison = 30, 0, True  # conftest.py sets these from the command line.
 
     def setUp(self):
         self.rng = np.random.default_rng(20261225)
         paddle.set_device(self.device)
-        native().limit_arch(self.arch_limit)
-        self.addCleanup(native().limit_arch, 0)
+        self.cases_run, self.kernels_run = Counter(), Counter()
+        for switch, value in [
+            (native().limit_arch, self.arch_limit),
+            (native().limit_sms, self.sm_limit),
+            (native().poison, self.poison),
+        ]:
+            switch(value)
+            self.addCleanup(switch, False)
+
+    @property
+    def has_builtins(self):
+        return self.device == "cpu" or builtins_work_on_gpu()
 
     def need_builtins(self):
-        if self.device == "gpu" and not builtins_work_on_gpu():
+        if not self.has_builtins:
             self.skipTest("this Paddle has no built-ins for this GPU")
+
+    def search(self, test, **strategies):
+        """Runs `test` on drawn arguments: the same ones each time, for one test and seed."""
+        settings = hypothesis.settings(
+            max_examples=self.cases,
+            deadline=None,
+            database=None,
+            # Shrinking can take minutes, and after a fault on a GPU every later call fails too.
+            phases=["generate", "shrink"] if self.device == "cpu" else ["generate"],
+            report_multiple_bugs=False,
+            suppress_health_check=list(hypothesis.HealthCheck),
+        )
+        seed = hypothesis.seed(f"{self.id()} {self.seed}")
+        seed(settings(hypothesis.given(**strategies)(test)))()
 
     def normal(self, shape, dtype="float32", mean=0.0, spread=1.0):
         return np.asarray(self.rng.normal(mean, spread, shape)).astype(dtype)
@@ -136,6 +164,10 @@ def also_on_gpu(case):
 def also_as_sm80(case):
     """Runs the cases on the GPU with the kernels and launches of an Ampere one."""
     return _add_class(case, "AsSm80", device="gpu", arch_limit=80)
+
+
+def subsets(items):
+    return [s for size in range(len(items) + 1) for s in itertools.combinations(items, size)]
 
 
 def central_differences(function, array, step=1e-6):

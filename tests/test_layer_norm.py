@@ -181,6 +181,19 @@ class TestResidualAndRms(NormTest):
             grads = paddle.grad([out, total], leaves, self.tensors(dy, sum_grad))
             self.assert_all_close(grads, [x_grad, scale_grad, x_grad])
 
+    def test_a_mean_far_larger_than_the_spread(self):
+        """The backward reads a float32 mean, whose rounding is that of one element of x."""
+        for width, variant in itertools.product([100, 4096, 40000], self.variants()):
+            x, residual = self.normal((2, 6, width), "float32", 500, 1)
+            leaf, dy = self.tensor(x, trainable=True), self.normal(x.shape)
+            outs = self.run_norm(
+                True, leaf, None, None, residual=self.tensor(residual), variant=variant
+            )
+            self.assert_close(outs[0], reference.layer_norm(x + residual, None, None)[0])
+            x_grad = paddle.grad(list(outs), leaf, self.tensors(dy, 0 * dy))[0]
+            exact = reference.layer_norm_grad(x + residual, None, dy)[0]
+            np.testing.assert_allclose(x_grad.numpy(), exact, 0, np.spacing(np.float32(1000)))
+
     def test_only_the_sum_is_used(self):
         x, scale, bias, dy = self.sample(4, 32)
         leaf = self.tensor(x, trainable=True)

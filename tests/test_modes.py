@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import paddle
-from support import MODES, OpTest, also_on_gpu, central_differences, static_program
+from support import MODES, OpTest, also_on_gpu, central_differences, static_program, subsets
 
 from paddle_ext import functional, ops, quant
 from paddle_ext.check import reference, samples
@@ -32,10 +32,6 @@ def weight_only_linear(x, weight, bias, scale):
 
 def rank_attention(x, table, param):
     return ops.rank_attention(x, table, param, input_grad=True)[1]
-
-
-def subsets(items):
-    return [s for size in range(len(items) + 1) for s in itertools.combinations(items, size)]
 
 
 @also_on_gpu

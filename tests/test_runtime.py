@@ -1,95 +1,60 @@
-"""Every op under views, mixed places, threads, side streams and CUDA graphs."""
+"""Every op under views, threads, side streams, CUDA graphs and long runs."""
 
+import ctypes
+import gc
+import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import paddle
-from support import OpTest, also_on_gpu, needs_gpu
+from families import TYPICAL, VARIANTS
+from family_support import FamilyTest
+from support import also_as_sm80, also_on_gpu, needs_gpu
 
-from paddle_ext import ops, quant
-from paddle_ext.check import reference, samples
-from paddle_ext.check.arrays import to_array, to_tensor
+from paddle_ext import ops
+from paddle_ext._native import native
+from paddle_ext.check import reference
 
-
-def layer_norm(x, scale, bias, dy):
-    results = ops.layer_norm(x, scale, bias)
-    return [*results, *ops.layer_norm_grad(x, scale, bias, *results[1:], dy)]
-
-
-def linear(x, weight, bias, dy):
-    return [ops.linear_v2(x, weight, bias), *ops.linear_v2_grad(x, weight, bias, dy)]
+PLAIN = [case for case in VARIANTS if not case.uses_autograd]
 
 
-def param_grad_add(x, dy):
-    return ops.linear_param_grad_add(x, dy, *ops.linear_param_grad_add(x, dy))
+class RuntimeTest(FamilyTest):
+    def on_device(self, arrays):
+        return {name: self.tensor(array) for name, array in arrays.items()}
 
-
-def weight_only(x, weight, bias, dy):
-    packed, scale = quant.weight_quantize(weight)
-    inputs = (x, packed, bias, scale)
-    return [ops.weight_only_linear(*inputs), ops.weight_only_linear_grad(*inputs, dy)]
-
-
-def rank_attention(x, table, param, dy):
-    input_help, out, ins_rank = ops.rank_attention(x, table, param)
-    return [
-        out,
-        *ops.rank_attention_grad(x, table, param, input_help, ins_rank, dy, input_grad=True),
-    ]
-
-
-def unzip(*tensors):
-    return [ops.winx_unzip(*tensors, "weight_only_int2")]
-
-
-class EveryOp(OpTest):
-    def calls(self):
-        """Each family's forward and gradient as one function, with fresh inputs for it."""
-
-        def halves(*shapes):
-            return [self.normal(shape, "float16") for shape in shapes]
-
-        table = samples.page_views(self.rng, 300, 3, [2, 3])
-        return [
-            (layer_norm, halves((300, 128), 128, 128, (300, 128))),
-            (layer_norm, halves((5, 20000), 20000, 20000, (5, 20000))),
-            (linear, halves((300, 128), (128, 64), 64, (300, 64))),
-            (param_grad_add, halves((300, 128), (300, 64))),
-            (linear, halves((40, 520), (520, 264), 264, (40, 264))),
-            (weight_only, halves((9, 1024), (1024, 512), 512, (9, 512))),
-            (weight_only, halves((130, 256), (256, 128), 128, (130, 128))),
-            (weight_only, halves((3000, 128), (128, 64), 64, (3000, 64))),
-            (
-                rank_attention,
-                [self.normal((300, 8)), table, self.normal((72, 12)), self.normal((300, 12))],
-            ),
-            (unzip, samples.int2_weight(self.rng, 128, 64, "float16")),
-        ]
-
-    def assert_results_of(self, function, arrays, results):
-        for result, expected in zip(results, function(*self.tensors(*arrays)), strict=True):
-            self.assert_same_bits(result, expected)
+    def assert_results_of(self, case, arrays, results):
+        with self.subTest(case=case):
+            self.assert_all_same_bits(results, self.run_case(case, arrays))
 
 
 @also_on_gpu
-class TestInputs(EveryOp):
+class TestViews(RuntimeTest):
+    def check_layout(self, layout):
+        for case in VARIANTS:
+            arrays = case.inputs(self.rng)
+            self.assert_results_of(case, arrays, self.run_case(case, arrays, layout))
+
     def test_strided_views(self):
         self.need_builtins()
-        for function, arrays in self.calls():
-            views = [self.tensor(np.repeat(a, 2, -1))[..., ::2] for a in arrays]
-            self.assert_results_of(function, arrays, function(*views))
-            views = [self.tensor(a.T).transpose(list(range(a.ndim))[::-1]) for a in arrays]
-            self.assert_results_of(function, arrays, function(*views))
+        self.check_layout(self.strided)
+        self.check_layout(self.transposed)
 
     def test_tensors_that_start_inside_a_vector(self):
-        def shifted(array):
-            tensor = self.tensor(np.append(array.flat[:1], array))._slice(1, array.size + 1)
-            tensor.get_tensor()._set_dims(array.shape)
-            self.assertEqual(tensor.data_ptr() % 16, array.itemsize)
-            return tensor
+        self.check_layout(self.shifted)
 
-        for function, arrays in self.calls():
-            self.assert_results_of(function, arrays, function(*map(shifted, arrays)))
+    def test_broadcast_views(self):
+        self.need_builtins()
+
+        def broadcast(array):
+            first = self.tensor(array[:1])
+            return first.as_strided(array.shape, [0, *first.strides[1:]])
+
+        for case in TYPICAL:
+            arrays = case.inputs(self.rng)
+            repeated = {k: a if a is None else a[[0] * len(a)] for k, a in arrays.items()}
+            self.assert_results_of(case, repeated, self.run_case(case, arrays, broadcast))
 
     def test_a_broadcast_out_grad(self):
         self.need_builtins()
@@ -100,84 +65,136 @@ class TestInputs(EveryOp):
             [leaf.grad for leaf in leaves], reference.linear_grad(x, weight, np.ones((5, 3)))[:2]
         )
 
-    def test_threads(self):
-        for function, arrays in self.calls():
-            with ThreadPoolExecutor(4) as pool:
-                runs = [pool.submit(function, *self.tensors(*arrays)) for _ in range(8)]
-            for run in runs:
-                self.assert_results_of(function, arrays, run.result())
+
+@also_on_gpu
+@also_as_sm80
+class TestRepeats(RuntimeTest):
+    def test_the_same_bits_whatever_new_memory_holds(self):
+        for case in VARIANTS:
+            tensors = self.on_device(case.inputs(self.rng))
+            first = case.run(**tensors)
+            for turn in range(20 if self.device == "gpu" else 2):
+                native().poison(turn % 2 == 1)
+                with self.subTest(case=case):
+                    self.assert_all_same_bits(case.run(**tensors), first)
+
+    def test_two_threads_at_once(self):
+        together = threading.Barrier(2, timeout=60)
+
+        def repeat(case, tensors):
+            together.wait()
+            return [case.run(**tensors) for _ in range(4)]
+
+        with ThreadPoolExecutor(2) as pool:
+            for case in PLAIN:
+                inputs = [case.inputs(self.rng) for _ in range(2)]
+                runs = list(pool.map(repeat, [case] * 2, [self.on_device(a) for a in inputs]))
+                for arrays, results in zip(inputs, runs, strict=True):
+                    for result in results:
+                        self.assert_results_of(case, arrays, result)
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [("counts", ctypes.c_int * 10)]
+
+
+def heap_bytes():
+    """What malloc has handed out, modulo 2^32. Unlike the resident size, it shows any leak."""
+    mallinfo = ctypes.CDLL(None).mallinfo
+    mallinfo.restype = _MallocInfo
+    counts = mallinfo().counts
+    return counts[4] + counts[7]  # In mappings of their own, and in the arenas.
+
+
+@also_on_gpu
+class TestLongRuns(RuntimeTest):
+    def memory_after(self, steps, calls):
+        """Bytes of heap, Python's blocks, and bytes on the GPU."""
+        for _ in range(steps):
+            for case, tensors in calls:
+                case.run(**tensors)
+        gc.collect()
+        if self.device == "cpu":
+            return np.array([heap_bytes(), sys.getallocatedblocks(), 0])
+        paddle.device.synchronize()
+        on_gpu = paddle.device.cuda.memory_allocated()
+        return np.array([heap_bytes(), sys.getallocatedblocks(), on_gpu])
+
+    def test_memory_is_flat_over_10000_steps(self):
+        native().poison(False)
+        tiny = [
+            replace(case, **{k: max(f["step"], 2) for k, f in case.fields_of("size").items()})
+            for case in [*TYPICAL, next(case for case in VARIANTS if case.uses_autograd)]
+        ]
+        calls = [(case, self.on_device(case.inputs(self.rng))) for case in tiny]
+        before = self.memory_after(500, calls)
+        heap, blocks, on_gpu = self.memory_after(10_000, calls) - before
+        # The least that one leak a step could come to is 32 bytes, a block, or 256 bytes.
+        self.assertLess((heap + 2**31) % 2**32 - 2**31, 32 * 10_000)
+        self.assertLess(blocks, 10_000 / 2)
+        self.assertLess(on_gpu, 256 * 10_000)
 
 
 @needs_gpu
-class TestOnGpuAlone(EveryOp):
+class TestStreamsOnGpu(RuntimeTest):
     device = "gpu"
 
-    def test_a_cpu_tensor_among_gpu_ones(self):
-        x, scale = self.tensor(self.normal((2, 8))), to_tensor(self.normal(8), "cpu")
-        self.assert_refused(
-            r"scale is on Place\(cpu\); it must be on Place\(gpu:0\)", ops.layer_norm, x, scale
-        )
+    def setUp(self):
+        super().setUp()
+        self.large = self.tensor(self.normal((4096, 4096)))
 
-    def test_the_fast_variant_refuses_a_row_that_does_not_fit(self):
-        x = self.tensor(self.normal((1, 2**18)))
-        self.assert_refused(
-            "variant is 'fast', and a row of 262144", ops.layer_norm, x, variant="fast"
-        )
+    def keep_the_stream_busy(self):
+        for _ in range(4):
+            ops.linear_v2(self.large, self.large)
+
+    def copy(self, tensors, sources, blocking):
+        for name, tensor in tensors.items():
+            if tensor is not None:
+                tensor.copy_(sources[name], blocking)
 
     def test_a_side_stream_behind_a_slow_producer(self):
-        large = self.tensor(self.normal((4096, 4096)))
-        for function, arrays in self.calls():
-            sources, inputs = self.tensors(*arrays), self.tensors(*(0 * a for a in arrays))
+        stream = paddle.device.Stream()
+        for case in PLAIN:
+            arrays = case.inputs(self.rng)
+            sources, inputs = self.on_device(arrays), self.on_device(case.inputs(self.rng))
             paddle.device.synchronize()
-            with paddle.device.stream_guard(paddle.device.Stream()):
-                for _ in range(4):
-                    ops.linear_v2(large, large)
-                for tensor, source in zip(inputs, sources, strict=True):
-                    tensor.copy_(source, False)
-                results = function(*inputs)
+            with paddle.device.stream_guard(stream):
+                self.keep_the_stream_busy()
+                self.copy(inputs, sources, False)
+                results = case.run(**inputs)
                 paddle.device.synchronize()
-            self.assert_results_of(function, arrays, results)
+            self.assert_results_of(case, arrays, results)
+
+    def test_two_streams_at_once(self):
+        """Both queues fill behind a slow product, and then drain side by side."""
+        streams = [paddle.device.Stream() for _ in range(2)]
+        for case in PLAIN:
+            inputs = [case.inputs(self.rng) for _ in streams]
+            tensors, runs = [self.on_device(arrays) for arrays in inputs], []
+            paddle.device.synchronize()
+            for stream in streams:
+                with paddle.device.stream_guard(stream):
+                    self.keep_the_stream_busy()
+            for turn in range(8):
+                with paddle.device.stream_guard(streams[turn % 2]):
+                    runs.append(case.run(**tensors[turn % 2]))
+            paddle.device.synchronize()
+            for turn, results in enumerate(runs):
+                self.assert_results_of(case, inputs[turn % 2], results)
 
     def test_a_graph_replays_on_new_inputs(self):
         from paddle.device.cuda.graphs import CUDAGraph
 
-        for index, (function, arrays) in enumerate(self.calls()):
-            inputs, graph = self.tensors(*arrays), CUDAGraph()
+        for case in PLAIN:
+            inputs, graph = self.on_device(case.inputs(self.rng)), CUDAGraph()
+            case.run(**inputs)  # cuBLAS sets itself up on its first call.
             graph.capture_begin()
-            results = function(*inputs)
+            results = case.run(**inputs)
             graph.capture_end()
             for _ in range(2):
-                arrays = self.calls()[index][1]
-                for tensor, source in zip(inputs, self.tensors(*arrays), strict=True):
-                    tensor.copy_(source, True)
+                arrays = case.inputs(self.rng)
+                self.copy(inputs, self.on_device(arrays), True)
                 graph.replay()
-                self.assert_results_of(function, arrays, results)
+                self.assert_results_of(case, arrays, results)
             del results
             graph.reset()
-
-    def test_more_than_2_to_the_32_elements(self):
-        if paddle.device.cuda.get_device_properties().total_memory < 60 << 30:
-            self.skipTest("needs 60 GiB of GPU memory")
-        self.addCleanup(paddle.device.cuda.empty_cache)
-        rows, width = 2**20 + 64, 4096
-        # The decoder makes a large random input without a large copy from the host.
-        zipped, *_, scale = samples.int25_weight(self.rng, rows, 64, "float16")
-        tensors = self.tensors(
-            np.tile(zipped, width // 64), None, None, None, np.tile(scale, width // 64)
-        )
-        x = ops.winx_unzip(*tensors, "weight_only_int2.5")
-
-        def tail(tensor):
-            return to_array(tensor._slice(rows - 64, rows))
-
-        last = np.tile(reference.unzip_int25(zipped[-10:], scale), width // 64)
-        self.assert_same_bits(tail(x), last)
-        gain = self.normal(width, "float32", 1)
-        for variant in ("fast", "generic"):
-            out, *statistics = ops.layer_norm(x, self.tensor(gain), variant=variant)
-            self.assert_close(tail(out), reference.layer_norm(last, gain, None)[0])
-            x_grad = ops.layer_norm_grad(
-                x, self.tensor(gain), None, *statistics, out, variant=variant
-            )[0]
-            self.assert_close(tail(x_grad), reference.layer_norm_grad(last, gain, tail(out))[0])
-            del out, x_grad

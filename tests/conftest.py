@@ -1,0 +1,37 @@
+"""The options of the test run, and its count of random cases."""
+
+from collections import Counter
+
+import pytest
+
+CASES, KERNELS = Counter(), Counter()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--cases", type=int, default=30, help="examples for each Hypothesis test")
+    parser.addoption("--seed", type=int, default=0, help="another value draws other examples")
+    parser.addoption("--no-poison", action="store_true", help="leave new memory unwritten")
+
+
+@pytest.fixture(autouse=True)
+def _options(request):
+    """Hands the options to an OpTest. Its tallies go by way of the report, as xdist needs."""
+    test, options = request.instance, request.config.option
+    if test is not None:
+        test.cases, test.seed, test.poison = options.cases, options.seed, not options.no_poison
+    yield
+    for name in ("cases_run", "kernels_run"):
+        request.node.user_properties.append((name, dict(getattr(test, name, {}))))
+
+
+def pytest_runtest_logreport(report):
+    if report.when == "teardown":
+        CASES.update(dict(report.user_properties).get("cases_run"))
+        KERNELS.update(dict(report.user_properties).get("kernels_run"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    for title, counts in [("random cases", CASES), ("their GPU launches", KERNELS)]:
+        if counts:
+            parts = "; ".join(f"{name}: {count}" for name, count in counts.most_common())
+            terminalreporter.write_line(f"{title}: {counts.total()} ({parts})")
