@@ -1,0 +1,112 @@
+"""Run tests under sanitizers. Arguments after the device go to pytest.
+
+    python tools/sanitize.py gpu    compute-sanitizer's four tools at once, on every kernel variant
+    python tools/sanitize.py cpu    a library built with ASan and UBSan, on the op tests
+
+Run it with a Python that has Paddle, pytest and Hypothesis.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT))
+
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+GPU_TESTS = ["tests/test_variants.py", "-k", "Gpu or Sm80"]
+CPU_TESTS = [
+    f"tests/test_{name}.py"
+    for name in ("variants", "hard_inputs", "random_inputs", "bad_inputs", "quant", "winx_unzip")
+]
+# Each tensor gets an allocation of its own. In Paddle's pool an overrun would land in a neighbour.
+UNPOOLED = {"FLAGS_use_system_allocator": "1"}
+GPU_TOOLS = {
+    "memcheck": ["--padding", "256"],
+    "racecheck": [],
+    # cuBLAS is not watched, so a copy of its results would count as a read of unwritten memory.
+    "initcheck": ["--check-api-memory-access", "no"],
+    "synccheck": [],
+}
+
+
+def _find_compute_sanitizer() -> str:
+    home = os.environ.get("CUDA_HOME", "/usr/local/cuda")
+    path = shutil.which("compute-sanitizer") or shutil.which(f"{home}/bin/compute-sanitizer")
+    if path is None:
+        sys.exit("compute-sanitizer was not found: put it on the PATH, or set CUDA_HOME")
+    return path
+
+
+def on_gpu(tests: list[str], tools: list[str]) -> bool:
+    import paddle_ext
+    from paddle_ext.report import local_gpu
+
+    sanitizer = _find_compute_sanitizer()
+    paddle_ext.load()  # Or the compilers would run under the sanitizer.
+    if local_gpu() is None:
+        sys.exit("no GPU is visible to Paddle")
+
+    def run(tool: str) -> bool:
+        command = [sanitizer, "--tool", tool, *GPU_TOOLS[tool], "--kernel-name", "kns=paddle_ext"]
+        command += ["--report-api-errors", "no", "--print-limit", "20", "--error-exitcode", "1"]
+        command += [*PYTEST, "--no-poison", *(tests or GPU_TESTS)]  # Poison would blind initcheck.
+        result = subprocess.run(
+            command, cwd=ROOT, env=os.environ | UNPOOLED, capture_output=True, text=True
+        )
+        clean = result.returncode == 0 and re.search(r"SUMMARY: 0 ", result.stdout) is not None
+        report = result.stdout.splitlines()[-2:] if clean else [result.stdout, result.stderr]
+        print("\n".join([f"== {tool}: {'clean' if clean else 'FAILED'}", *report]), flush=True)
+        return clean
+
+    with ThreadPoolExecutor(len(tools)) as pool:
+        return all(list(pool.map(run, tools)))
+
+
+def on_cpu(tests: list[str]) -> bool:
+    from paddle_ext.builder.cache import cache_root
+
+    build = os.environ | {
+        "CXX": "g++ -g1 -fsanitize=address,undefined,float-cast-overflow "
+        "-fno-sanitize=vptr -fno-sanitize-recover=all",
+        "PADDLE_EXT_CACHE": str(cache_root() / "sanitized"),
+        **dict.fromkeys(["CUDA_VISIBLE_DEVICES", "PADDLE_EXT_ARCHS", "FD_BUILDING_ARCS"], ""),
+    }
+    if subprocess.run(
+        [sys.executable, "-m", "paddle_ext", "build"], cwd=ROOT, env=build
+    ).returncode:
+        return False
+    # ASan must load first, and must find the C++ runtime whose exceptions it intercepts.
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    # Python keeps memory at exit, and Paddle 3 then frees with `delete` what it got from `new[]`.
+    options = "detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0"
+    run = {"LD_PRELOAD": ":".join(runtimes), "ASAN_OPTIONS": options, **UNPOOLED}
+    command = [*PYTEST, "--capture=sys", *(tests or CPU_TESTS)]  # A report goes to the real stderr.
+    return subprocess.run(command, cwd=ROOT, env=build | run).returncode == 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--tool", action="append", choices=GPU_TOOLS, help="default: all four")
+    parser.add_argument("device", choices=["cpu", "gpu"])
+    parser.add_argument("tests", nargs=argparse.REMAINDER, help="arguments for pytest")
+    arguments = parser.parse_args()
+    if arguments.device == "cpu":
+        sys.exit(not on_cpu(arguments.tests))
+    sys.exit(not on_gpu(arguments.tests, arguments.tool or list(GPU_TOOLS)))
+
+
+if __name__ == "__main__":
+    main()
