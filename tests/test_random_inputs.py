@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 from families import FEW_SMS
 from family_support import FamilyTest, for_each_family, native_calls
+from hypothesis import assume
 from hypothesis import strategies as st
 from support import also_as_sm80, also_on_gpu
 
@@ -37,6 +38,9 @@ class TestRandomInputs(FamilyTest):
         layouts = ["tensor", "shifted", *(["strided", "transposed"] if self.has_builtins else [])]
 
         def test(case, layout, sm_limit, seed):
+            # Autograd fills in an empty out_grad with a built-in.
+            empty = any(getattr(case, name) == 0 for name in kind.fields_of("size"))
+            assume(self.has_builtins or not (empty and case.uses_autograd))
             self.rng = np.random.default_rng(seed)
             native().limit_sms(sm_limit)
             with native_calls() as calls:
