@@ -405,7 +405,7 @@ class Packing(Family):
 @family
 class RankAttention(Family):
     rows: int = size(67, 400)
-    d: int = size(20, 140)
+    d: int = size(12, 140)  # So narrow that the typical inputs are exact in TF32 too.
     c: int = size(28, 140)
     dtype: str = option("float32", "float64")
     index_dtype: str = option("int32", "int64")

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -62,9 +63,10 @@ def test_a_killed_build_then_eight_at_once_then_no_compiler(tmp_path):
     options = {"cwd": checkout, "env": env, "text": True}
 
     command = [sys.executable, "-c", BUILD_EIGHT_TIMES]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, start_new_session=True, **options) as p:
-        assert any("compiling" in line for line in p.stderr)
-        os.killpg(p.pid, signal.SIGKILL)
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        while process.poll() is None and not list(root.glob("*.partial-*")):
+            time.sleep(0.05)
+        os.killpg(process.pid, signal.SIGKILL)
     assert list(root.glob("*.partial-*"))
 
     result = subprocess.run(command, capture_output=True, check=True, **options)
