@@ -18,7 +18,8 @@ def _options(request):
     """Hands the options to an OpTest. Its tallies go by way of the report, as xdist needs."""
     test, options = request.instance, request.config.option
     if test is not None:
-        test.cases, test.seed, test.poison = options.cases, options.seed, not options.no_poison
+        test.example_count, test.example_seed = options.cases, options.seed
+        test.poison = not options.no_poison
     yield
     for name in ("cases_run", "kernels_run"):
         request.node.user_properties.append((name, dict(getattr(test, name, {}))))

@@ -25,7 +25,8 @@ needs_gpu = unittest.skipUnless(HAS_GPU, "needs a GPU")
 class OpTest(unittest.TestCase):
     device = "cpu"
     arch_limit = sm_limit = 0
-    cases, seed, poison = 30, 0, True  # conftest.py sets these from the command line.
+    # conftest.py sets these from the command line.
+    example_count, example_seed, poison = 30, 0, True
 
     def setUp(self):
         self.rng = np.random.default_rng(20261225)
@@ -50,7 +51,7 @@ class OpTest(unittest.TestCase):
     def search(self, test, **strategies):
         """Runs `test` on drawn arguments: the same ones each time, for one test and seed."""
         settings = hypothesis.settings(
-            max_examples=self.cases,
+            max_examples=self.example_count,
             deadline=None,
             database=None,
             # Shrinking can take minutes, and after a fault on a GPU every later call fails too.
@@ -58,7 +59,7 @@ class OpTest(unittest.TestCase):
             report_multiple_bugs=False,
             suppress_health_check=list(hypothesis.HealthCheck),
         )
-        seed = hypothesis.seed(f"{self.id()} {self.seed}")
+        seed = hypothesis.seed(f"{self.id()} {self.example_seed}")
         seed(settings(hypothesis.given(**strategies)(test)))()
 
     def normal(self, shape, dtype="float32", mean=0.0, spread=1.0):
