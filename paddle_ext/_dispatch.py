@@ -10,7 +10,7 @@ import paddle
 from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 from paddle.base.layer_helper import LayerHelper
 
-from paddle_ext._native import native
+from paddle_ext._native import announce, native
 
 Tensor = Any
 """A `paddle.Tensor`, or what stands for one in a static graph."""
@@ -49,10 +49,20 @@ class _Native:
     """A registered op. Its signature is read once, as each read builds new lists."""
 
     def __init__(self, name: str) -> None:
-        self.op, self.registered = native().find_op(name), native().OP_PREFIX + name
+        self.form, self.op = name, native().find_op(name)
         self.name, self.outputs = self.op.name, self.op.outputs
-        self.run_eagerly = self.op.run_eagerly
         self.inputs = [(declared.partition("@")[0], "@" in declared) for declared in self.op.inputs]
+
+    @functools.cached_property
+    def registered(self) -> str:
+        """Paddle's name for the op, which it learns when it first has to run it."""
+        name = native().OP_PREFIX + self.form
+        announce([name])
+        return name
+
+    def run_eagerly(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...], records: bool) -> Any:
+        """The outputs, or None where Paddle's own path is needed."""
+        return self.op.run_eagerly(inputs, attrs, records)
 
     def by_name(self, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
         """The inputs that are present, after a check that they are tensors."""

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import threading
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import paddle
@@ -15,7 +16,8 @@ from paddle_ext.builder import Build, ensure_built
 from paddle_ext.builder.recipe import cpp_extension
 from paddle_ext.builder.toolchain import find_blas, nvidia_wheel_folders
 
-_lock = threading.Lock()  # Registering an op twice ends the process.
+_lock = threading.RLock()  # Registering an op twice ends the process.
+_announced: set[str] = set()
 
 
 def builtins_work_on_gpu() -> bool:
@@ -39,11 +41,12 @@ def _preload(build: Build) -> None:
 def _load() -> Any:
     build = ensure_built()
     _preload(build)
-    cpp_extension.load_op_meta_info_and_register_op(str(build.ops_library))
+    ctypes.CDLL(str(build.ops_library), ctypes.RTLD_GLOBAL)
     spec = importlib.util.spec_from_file_location("paddle_ext_native", build.module_library)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
+    vars(module)["LIBRARY"] = str(build.ops_library)
     if build.cuda_major and paddle.device.cuda.device_count() and not builtins_work_on_gpu():
         warnings.warn(
             f"Paddle {paddle.__version__} has no code for this GPU, and its built-in ops fail "
@@ -55,9 +58,24 @@ def _load() -> Any:
 
 
 def native() -> Any:
-    """The pybind11 module, with every op registered. Builds on first use."""
+    """The pybind11 module. Builds on first use."""
     with _lock:
         return _load()
+
+
+def announce(names: Iterable[str]) -> None:
+    """Let Paddle run these ops.
+
+    It copies its whole table of custom ops in each call that records a gradient, which for all of
+    ours would take 0.1 ms. So it is told of each only when it needs it.
+    """
+    module = native()
+    with _lock:
+        if fresh := sorted(set(names) - _announced):
+            module.with_only(
+                fresh, lambda: cpp_extension.load_op_meta_info_and_register_op(module.LIBRARY)
+            )
+            _announced.update(fresh)
 
 
 def register_fastdeploy_names() -> None:
@@ -65,8 +83,7 @@ def register_fastdeploy_names() -> None:
 
     A name that another library has taken is left to it. Load that library first.
     """
-    native()
+    module = native()
     with _lock:
-        library = str(ensure_built().ops_library)
-        ctypes.CDLL(library).paddle_ext_register_fastdeploy_names()
-        cpp_extension.load_op_meta_info_and_register_op(library)
+        added = module.add_fastdeploy_names()
+    announce(added)

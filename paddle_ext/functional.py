@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -34,9 +33,18 @@ def _begin_norm_axis(op: str, x: Tensor, normalized_shape: Any) -> int:
     return axis
 
 
-def _flat(parameter: Tensor | None) -> Tensor | None:
+def _flat(op: str, name: str, parameter: Tensor | None, x: Tensor, axis: int) -> Tensor | None:
     shape = getattr(parameter, "shape", ())
-    return paddle.reshape(parameter, [math.prod(shape)]) if len(shape) > 1 else parameter
+    if len(shape) < 2:
+        return parameter
+    needed = list(x.shape)[axis:]
+    if len(shape) != len(needed) or any(
+        b not in (a, -1) for a, b in zip(shape, needed, strict=True)
+    ):
+        raise ValueError(
+            f"{op}: {name} has shape {list(shape)}; it must be {needed}, or that flattened"
+        )
+    return paddle.flatten(parameter)
 
 
 @traceable
@@ -57,7 +65,8 @@ def layer_norm(
     """
     axis = _begin_norm_axis("layer_norm", x, normalized_shape)
     attrs = (epsilon, axis, norm.resolve_variant(variant))
-    weight, bias = _flat(weight), _flat(bias)
+    weight = _flat("layer_norm", "weight", weight, x, axis)
+    bias = _flat("layer_norm", "bias", bias, x, axis)
     if _amp.in_auto_cast():
         x, residual, weight, bias = _amp.cast_for_norm(x, residual, weight, bias)
     if residual is None:
@@ -82,7 +91,7 @@ def rms_norm(
     """
     axis = _begin_norm_axis("rms_norm", x, normalized_shape)
     attrs = (epsilon, axis, norm.resolve_variant(variant))
-    weight = _flat(weight)
+    weight = _flat("rms_norm", "weight", weight, x, axis)
     if _amp.in_auto_cast():
         x, residual, weight = _amp.cast_for_norm(x, residual, weight)
     if residual is None:

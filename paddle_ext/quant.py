@@ -9,6 +9,8 @@ from paddle_ext._dispatch import Op, Tensor, traceable
 
 __all__ = ["convert_arch70", "weight_dequantize", "weight_quantize", "winx_zip"]
 
+_Packed = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
 _QUANTIZE = Op("weight_quantize")
 _DEQUANTIZE = Op("weight_dequantize")
 _CONVERT = Op("convert_arch70")
@@ -42,6 +44,16 @@ def convert_arch70(x: Tensor, algo: str = "weight_only_int8") -> Tensor:
     return _CONVERT((x,), (algo,))[0]
 
 
+def _encode(weight: Tensor, quant_method: str, importance: Tensor | None) -> _Packed:
+    if not isinstance(quant_method, str) or quant_method not in _ZIP:
+        raise ValueError(
+            f"winx_zip: quant_method is {quant_method!r}; it must be {' or '.join(map(repr, _ZIP))}"
+        )
+    zipped, *middle, super_scale = _ZIP[quant_method]((weight, importance), ())
+    local_scale, code_scale, code_zp = middle or (None, None, None)
+    return zipped, local_scale, code_scale, code_zp, super_scale
+
+
 def _refuse_nan_scales(super_scale: Tensor, importance: Tensor | None) -> None:
     """A kernel cannot raise, so it marks a column that it cannot encode with a NaN scale."""
     marked = np.argwhere(super_scale.numpy().view(np.uint16) & 0x7FFF == 0x7FFF)
@@ -58,20 +70,14 @@ def _refuse_nan_scales(super_scale: Tensor, importance: Tensor | None) -> None:
 
 
 @traceable
-def winx_zip(
-    weight: Tensor, quant_method: str, *, importance: Tensor | None = None
-) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor]:
+def winx_zip(weight: Tensor, quant_method: str, *, importance: Tensor | None = None) -> _Packed:
     """Encode a float16 or bfloat16 [K, N] or [B, K, N]. Returns `winx_unzip`'s five tensors.
 
     `quant_method` is "weight_only_int2" or "weight_only_int2.5". `importance` is a float32 [K] that
-    weighs each row's squared error; the mean square of that input feature is a good choice.
+    weighs each row's squared error; the mean square of that input feature is a good choice. NaN and
+    Inf raise; in a static graph, which cannot, they give their column a NaN `super_scale`.
     """
-    if not isinstance(quant_method, str) or quant_method not in _ZIP:
-        raise ValueError(
-            f"winx_zip: quant_method is {quant_method!r}; it must be {' or '.join(map(repr, _ZIP))}"
-        )
-    zipped, *middle, super_scale = _ZIP[quant_method]((weight, importance), ())
+    packed = _encode(weight, quant_method, importance)
     if paddle.in_dynamic_mode():
-        _refuse_nan_scales(super_scale, importance)
-    local_scale, code_scale, code_zp = middle or (None, None, None)
-    return zipped, local_scale, code_scale, code_zp, super_scale
+        _refuse_nan_scales(packed[-1], importance)
+    return packed

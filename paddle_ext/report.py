@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import paddle
 
-from paddle_ext._native import native
+from paddle_ext._native import announce, native
 from paddle_ext.builder import ensure_built
 
 
@@ -41,8 +41,8 @@ _DEFAULTS = {
 
 
 def load() -> None:
-    """Register the ops with Paddle, as their first call would. A saved model needs this first."""
-    native()
+    """Register every op with Paddle. A saved model needs this first; other code does not."""
+    announce(native().OP_PREFIX + name for name in native().op_names())
 
 
 def library_path() -> str:

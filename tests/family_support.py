@@ -11,7 +11,7 @@ import paddle
 from families import FAMILIES, FEW_SMS
 from support import OpTest
 
-from paddle_ext._dispatch import dtype_name
+from paddle_ext._dispatch import _Native, dtype_name
 from paddle_ext._native import native
 from paddle_ext.builder.target import SOURCES
 from paddle_ext.check.arrays import to_array, tolerance
@@ -39,7 +39,8 @@ class FamilyTest(OpTest):
             self.assertEqual(result.shape, expected.shape, where)
             self.assertTrue(np.array_equal(np.isfinite(result), finite), f"NaN or Inf in {where}")
             allowed = tolerance(np.append(np.abs(expected[finite]), case.term), result.dtype.name)
-            errors = np.abs(result[finite].astype("float64") - expected[finite]) / allowed[:-1]
+            allowed = allowed[:-1] + np.broadcast_to(exact.slack[index], finite.shape)[finite]
+            errors = np.abs(result[finite].astype("float64") - expected[finite]) / allowed
             self.assertLessEqual(errors.max(initial=0), 1, where)
 
     def assert_all_same_bits(self, results, expected):
@@ -75,10 +76,18 @@ def for_each_family(test_case):
     return test_case
 
 
+class ExactResults(list):
+    def __init__(self, outputs):
+        values, self.slack = zip(
+            *(o if isinstance(o, tuple) else (o, 0) for o in outputs), strict=True
+        )
+        super().__init__(a if a is None else np.asarray(a, "float64") for a in values)
+
+
 def exact_results(case, arrays):
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", RuntimeWarning)  # For the mean of nothing.
-        return [a if a is None else np.asarray(a, "float64") for a in case.exact(**arrays)]
+        return ExactResults(case.exact(**arrays))
 
 
 def declare(shapes, arrays, prefix=""):
@@ -93,7 +102,7 @@ class NativeCall(NamedTuple):
     form: str
     specs: list
     attrs: tuple
-    tensors: tuple | None  # None in a static graph.
+    tensors: tuple
 
     def kernels(self, gpu):
         launched = native().find_op(self.form).kernels(self.specs, self.attrs, native().Gpu(*gpu))
@@ -105,23 +114,17 @@ def native_calls():
     """Yields a list that grows by each call that `paddle_ext` makes."""
     calls = []
 
-    class Spy:
-        def __init__(self, form):
-            self.form, self.op = form, native().find_op(form)
-
-        def __getattr__(self, name):
-            return getattr(self.op, name)
-
-        def run_eagerly(self, tensors, attrs, records):
+    def spied(method):
+        def call(op, tensors, attrs, *records):
             specs = [None if t is None else (t.shape, dtype_name(t)) for t in tensors]
-            calls.append(NativeCall(self.form, specs, attrs, tensors))
-            return self.op.run_eagerly(tensors, attrs, records)
+            calls.append(NativeCall(op.form, specs, attrs, tensors))
+            return method(op, tensors, attrs, *records)
 
-        def check(self, specs, attrs):
-            calls.append(NativeCall(self.form, specs, attrs, None))
-            self.op.check(specs, attrs)
+        return call
 
-    with mock.patch("paddle_ext._dispatch._find", Spy):
+    # Every eager call tries the short path first.
+    name = "run_eagerly" if paddle.in_dynamic_mode() else "run_through_paddle"
+    with mock.patch.object(_Native, name, spied(getattr(_Native, name))):
         yield calls
 
 

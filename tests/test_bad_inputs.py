@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from support import FLOATS, PADDLE_3, also_on_gpu, needs_gpu, static_program
 
 from paddle_ext import kernel_for, ops
-from paddle_ext._native import native
+from paddle_ext._native import announce, native
 from paddle_ext.check.arrays import to_array, to_tensor
 from paddle_ext.report import Gpu
 
 # Our errors; and Paddle's own two for a graph that lacks an input, which come before our code runs.
-CLEAR = r"\w+: [\w\[\]]+ (is|has) .*(must|needs)|Input \w+ not found|th input, got <<NULL TYPE>>"
+CLEAR = r"\w+: \w+(\[.*\])? (is|has) .*(must|needs)|Input \w+ not found|th input, got <<NULL TYPE>>"
 DTYPES = [*FLOATS, "int8", "uint8", "int16", "int32", "int64", "bool", "complex64"]
 INTS = [-(2**31), -2, -1, 0, 1, 2, 3, 7, 32, 64, 70, 128, 1025]
 FLOAT_VALUES = [0.0, -1e-5, 1e-4, 0.5, float("inf"), float("nan")]
@@ -53,6 +53,7 @@ def through_pybind(form, tensors, attrs):
 def through_paddle(form, tensors, attrs):
     """Paddle's own entry to a custom op, eager or in a graph, with none of our Python checks."""
     op, name = native().find_op(form), native().OP_PREFIX + form
+    announce([name])
     values = op.paddle_attrs(tuple(attrs))
     if PADDLE_3:
         return paddle._C_ops._run_custom_op(name, *tensors, *values)

@@ -100,9 +100,8 @@ def test_the_command_gives_what_quantize_gives(
     error = np.linalg.norm(model.up.dequantized().numpy() - weight) / np.linalg.norm(weight)
     assert f"error {error:.2%}" in rows["up"] and "MiB" in rows["all"]
     assert "embedding" in rows["embed_tokens"] and "patterns" in rows["square"]
-    np.testing.assert_array_equal(
-        load_file(tmp_path / "out")["up.quant_weight"], model.up.quant_weight
-    )
+    name, codes = next(iter(model.up.packed().items()))
+    np.testing.assert_array_equal(load_file(tmp_path / "out")[f"up.{name}"], codes)
 
 
 def test_without_biases_the_layout_is_that_of_the_files_maker(model, tmp_path, capsys):

@@ -311,6 +311,11 @@ def test_a_patched_model_can_be_copied(x):
     assert paddle_ext.unpatch(twin).replaced["rms"] == "TheirRms"
 
 
+def test_a_norms_weight_must_have_the_normalized_shape(x):
+    with pytest.raises(ValueError, match=r"weight has shape \[40, 5\]; it must be \[5, 40\]"):
+        paddle_ext.functional.layer_norm(x, [5, 40], paddle.ones([40, 5]))
+
+
 def test_rank_offset_from_page_views():
     table = nn.build_rank_offset(["a", "b", "a", "a"], [2, 1, 1, 4])
     assert table.tolist() == [

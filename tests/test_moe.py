@@ -118,7 +118,7 @@ class TestExperts(OpTest):
         for pattern, index, array in [
             (r"permute_input has shape \[5, 32\]; it must be \[5, 64\]", 0, good[0][:, :32]),
             ("tokens_expert_prefix_sum has dtype int32", 1, np.int32([2, 5])),
-            ("H and I positive multiples of 64", 2, good[2][..., :64]),
+            ("H and I multiples of 64", 2, good[2][..., :64]),
             (
                 r"down_proj_weight has shape \[2, 16, 64\]; it must be \[2, 32, 64\]",
                 3,

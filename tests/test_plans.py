@@ -40,7 +40,7 @@ def test_variants():
 
 @pytest.mark.parametrize("width", [64, 1133, 4096, 32768, 1 << 20])
 def test_the_norm_workspace_does_not_grow_with_the_rows(width):
-    assert norm_grad(1 << 16, width) == norm_grad(1 << 24, width)
+    assert norm_grad(1 << 16, width) == norm_grad(2**40 // width, width)
     assert kernel_for("layer_norm", x=([1 << 16, width], "float16")).workspace_bytes == 0
 
 

@@ -158,6 +158,10 @@ PYBIND11_MODULE(paddle_ext_native, module) {
   module.attr("BUILD") = PADDLE_EXT_BUILD;
   module.def("find_op", FindOp, py::return_value_policy::reference);
   module.def("op_names", OpNames);
+  module.def("add_fastdeploy_names", AddFastDeployNames);
+  module.def("with_only", [](const std::vector<std::string>& names, py::function body) {
+    WithOnly(names, body);
+  });
   module.def("describe_gpu", DescribeGpu);
   module.def("check_built_for", CheckBuiltFor);
   module.def("thread_count", ThreadCount);

@@ -140,8 +140,8 @@ constexpr std::array<Callbacks, sizeof...(kIndex)> MakeCallbacks(std::index_sequ
 
 constexpr auto kCallbacks = MakeCallbacks(std::make_index_sequence<320>());
 
-// Tells Paddle of the entry at `index`.
-void Announce(std::string full_name, size_t index, const Op& declared) {
+// Puts the entry at `index` in Paddle's table of custom ops.
+void Describe(std::string full_name, size_t index, const Op& declared) {
   const Callbacks& callbacks = kCallbacks.at(index);
   const auto& [name, order, op] = Entries()[index];
   std::unordered_map<std::string, std::string> in_place;
@@ -162,16 +162,33 @@ void Announce(std::string full_name, size_t index, const Op& declared) {
 
 void RegisterWithPaddle(const std::string& name, int order, const Op& op, const Op& declared) {
   Entries().push_back({name, order, op});
-  Announce(std::string(kOpPrefix) + name, Entries().size() - 1, declared);
+  Describe(std::string(kOpPrefix) + name, Entries().size() - 1, declared);
 }
 
-extern "C" void paddle_ext_register_fastdeploy_names() {
+std::vector<std::string> AddFastDeployNames() {
+  std::vector<std::string> added;
   for (const std::string name : {"winx_unzip", "moe_expert_ffn_wint2"}) {
     if (paddle::OpMetaInfoMap::Instance().GetMap().count("static_op_" + name)) continue;
+    added.push_back("static_op_" + name);
     for (size_t i = 0; i < Entries().size(); ++i) {
-      if (Entries()[i].name == name) Announce("static_op_" + name, i, Entries()[i].op);
+      if (Entries()[i].name == name) Describe(added.back(), i, Entries()[i].op);
     }
   }
+  return added;
+}
+
+extern "C" void paddle_ext_add_fastdeploy_names() { AddFastDeployNames(); }
+
+void WithOnly(const std::vector<std::string>& names, const std::function<void()>& body) {
+  using Table = std::unordered_map<std::string, std::vector<paddle::OpMetaInfo>>;
+  // Entries move as nodes, so pointers into them stay good.
+  struct Hidden {
+    Table& table;
+    Table others = std::exchange(table, {});
+    ~Hidden() { table.merge(others); }
+  } hidden{const_cast<Table&>(paddle::OpMetaInfoMap::Instance().GetMap())};
+  for (const std::string& name : names) hidden.table.insert(hidden.others.extract(name));
+  body();
 }
 
 const Op* FindOp(std::string_view name) {

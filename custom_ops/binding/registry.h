@@ -11,9 +11,13 @@ inline constexpr std::string_view kOpPrefix = "static_op_paddle_ext_";
 // gradient of that. `declared` is `op` with Paddle's names for the inputs and outputs.
 void RegisterWithPaddle(const std::string& name, int order, const Op& op, const Op& declared);
 
-// Adds FastDeploy's exact names for the two ops that it has, unless another library has taken them.
-// Paddle sees them when it next loads this library. C linkage lets a C++ predictor look it up.
-extern "C" void paddle_ext_register_fastdeploy_names();
+// Adds FastDeploy's exact names for the two ops that it has, and returns those that no other
+// library had taken. The second form is for a C++ predictor to look up.
+std::vector<std::string> AddFastDeployNames();
+extern "C" void paddle_ext_add_fastdeploy_names();
+
+// Runs `body` while Paddle's table of custom ops holds these alone.
+void WithOnly(const std::vector<std::string>& names, const std::function<void()>& body);
 
 // The op of order 0 with this name, less the prefix; or null.
 const Op* FindOp(std::string_view name);

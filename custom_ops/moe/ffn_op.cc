@@ -32,10 +32,9 @@ void InferShapes(Call& call) {
   CheckRank(up_gate, 3, "[E, H / 4, 2 * I]");
   const int64_t experts = up_gate.shape[0], hidden = Scaled(up_gate.shape[1], 4),
                 both = up_gate.shape[2];
-  if (experts == 0 || hidden == 0 || both == 0 || (hidden > 0 && hidden % 64) ||
-      (both > 0 && both % 128)) {
+  if ((hidden > 0 && hidden % 64 != 0) || (both > 0 && both % 128 != 0)) {
     Refuse("up_gate_proj_weight has shape ", up_gate.shape,
-           "; it must be [E, H / 4, 2 * I], with E above 0, and H and I positive multiples of 64");
+           "; it must be [E, H / 4, 2 * I], with H and I multiples of 64");
   }
   CheckShape(x, low_latency ? Shape{experts, x.shape[1], hidden} : Shape{x.shape[0], hidden},
              "to fit up_gate_proj_weight");
@@ -99,7 +98,7 @@ void CheckCountable(const Call& call, const ExpertFfn& ffn) {
 
 void Run(const Call& call) {
   const Arg &x = call["permute_input"], &counts = call[kCounts];
-  if (x.numel() == 0) return;
+  if (x.numel() == 0 || call["down_proj_weight"].numel() == 0) return call.ZeroOutputs();
   const ExpertFfn ffn{{static_cast<const int64_t*>(counts.data), counts.numel(),
                        x.Count(0, x.rank() - 1), x.rank() == 3 ? x.shape[1] : 0},
                       WeightOf(call, kLayers[0]),

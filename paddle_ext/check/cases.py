@@ -50,8 +50,7 @@ class Cases:
             yield from self._unzip(packable)
             yield from self._wintx_linear(packable[:512, :64], "weight_only_int2")
             yield from self._wintx_linear(packable[:512, :64], "weight_only_int2.5")
-        if k >= 128 and n >= 128:
-            yield from self._moe(weight.values[:128, :128])
+            yield from self._moe(weight.values[:64, :4])
 
     def _tensors(self, *arrays: Array, trainable: bool = False) -> list[Tensor]:
         return [to_tensor(array, self.device, trainable) for array in arrays]
@@ -191,8 +190,8 @@ class Cases:
 
     def _moe(self, weight: Array) -> Iterator[Case]:
         """Four experts with random codes. The matrix routes the tokens."""
-        (x,) = self._activations("bfloat16", 128)
-        logits = reference.linear(x, weight[:, :4]).astype(np.float32)
+        (x,) = self._activations("bfloat16", 64)
+        logits = reference.linear(x, weight).astype(np.float32)
         ends, weights, rows = reference.route(logits, 2)
         by_expert = x[np.argsort(rows, None) // 2]
         tokens = self._tensors(x, logits)
@@ -207,7 +206,7 @@ class Cases:
             lambda: [ops.moe_combine(routed[0], *routed[2:])],
             lambda: [reference.combine(by_expert, weights, rows)],
         )
-        stacks = [samples.int2_experts(self.rng, 4, k, 128, "bfloat16") for k in (128, 64)]
+        stacks = [samples.int2_experts(self.rng, 4, 64, n, "bfloat16") for n in (128, 64)]
         arguments = self._tensors(*samples.expert_arguments(stacks[0], stacks[1]))
         up_gate, down = (reference.unshuffle(reference.unzip(*stack)) for stack in stacks)
 

@@ -42,7 +42,7 @@ def int25_weight(rng: np.random.Generator, k: int, n: int, dtype: str) -> list[A
 def int2_experts(rng: np.random.Generator, experts: int, k: int, n: int, dtype: str) -> list[Array]:
     """A stack of int2 matrices, scaled so that a product is about as large as its input."""
     matrices = [int2_weight(rng, k, n, dtype)[:4] for _ in range(experts)]
-    scales = rng.normal(0, 1 / (160 * k**0.5), (experts, n)).astype(dtype)
+    scales = rng.normal(0, 1 / (160 * max(k, 1) ** 0.5), (experts, n)).astype(dtype)
     return [*map(np.stack, zip(*matrices, strict=True)), scales]
 
 

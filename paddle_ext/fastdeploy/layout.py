@@ -35,7 +35,7 @@ def _on_host(tensor: Tensor | None, change: Callable[[Array], Array]) -> Tensor:
 
 def _regroup(op: str, zipped: Tensor, blocks: Callable[[Array, int, int], Array]) -> Tensor:
     check_tensor(op, "zipped_weight", zipped)
-    shape, dtype = zipped.shape, dtype_name(zipped)
+    shape, dtype = list(zipped.shape), dtype_name(zipped)
     if dtype != "uint8" or len(shape) < 2 or shape[-2] % 16 or shape[-1] % 8:
         raise ValueError(
             f"{op}: zipped_weight is {dtype} {shape}; "
@@ -72,7 +72,8 @@ def _take_rows(op: str, weight: Tensor, order: Callable[[int], Array]) -> Tensor
     check_tensor(op, "weight", weight)
     if len(weight.shape) < 2 or weight.shape[-2] % GROUP:
         raise ValueError(
-            f"{op}: weight has shape {weight.shape}; it must be [..., K, N] with K a multiple of 64"
+            f"{op}: weight has shape {list(weight.shape)}; "
+            "it must be [..., K, N], with K a multiple of 64"
         )
     return _on_host(weight, lambda a: a.take(order(a.shape[-2]), -2))
 
@@ -112,7 +113,7 @@ def split_rows(weight: Packed, rank: int, world_size: int) -> Packed:
     per_group = 16 if is_int2 else 10
     share = _share("split_rows", zipped.shape[-2] * GROUP // per_group, rank, world_size)
     needed = [*zipped.shape[:-2], -(-zipped.shape[-2] // 32), zipped.shape[-1]]
-    if is_int2 and (shape := getattr(local_scale, "shape", None)) != needed:
+    if is_int2 and (shape := list(getattr(local_scale, "shape", []))) != needed:
         raise ValueError(f"split_rows: local_scale has shape {shape}; it must be {needed}")
 
     def nibbles(local: Array) -> Array:

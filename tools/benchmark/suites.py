@@ -8,7 +8,17 @@ from collections.abc import Callable, Iterator, Sequence
 import paddle
 import torch
 
-from benchmark import block, harness, linear, moe, norms, rank_attention, weight_only, wintx
+from benchmark import (
+    block,
+    harness,
+    linear,
+    moe,
+    norms,
+    rank_attention,
+    scaling,
+    weight_only,
+    wintx,
+)
 from benchmark.harness import Case
 from benchmark.report import Result
 from paddle_ext._native import builtins_work_on_gpu
@@ -31,6 +41,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "wintx_linear_grad": wintx.backward,
     "moe_expert_ffn_wint2": moe.cases,
     "block": block.cases,
+    "scaling": scaling.cases,
 }
 
 

@@ -31,7 +31,7 @@ def _label(shape: Sequence[int], method: str) -> str:
     return f"{' x '.join(map(str, shape))}, {method.removeprefix('weight_only_')}"
 
 
-def _unzip(batch: int, k: int, n: int, method: str) -> Case:
+def unzipping(batch: int, k: int, n: int, method: str) -> Case:
     """A strip of columns is decoded by the reference, and repeated across the matrix."""
     strip, make = 64, samples.int2_weight if method == METHODS[0] else samples.int25_weight
     arrays = make(np.random.default_rng(0), k, strip, "bfloat16")
@@ -51,7 +51,7 @@ def _unzip(batch: int, k: int, n: int, method: str) -> Case:
 
 def unzip() -> Iterator[Case]:
     shapes = [(2, 8192, 7168), (4, 3584, 8192)]
-    return (_unzip(*shape, method) for shape in shapes for method in METHODS)
+    return (unzipping(*shape, method) for shape in shapes for method in METHODS)
 
 
 class Layer:
