@@ -27,8 +27,8 @@ def _forward(x: Tensor, tensors: dict[str, Tensor], top_k: int, normalize: bool)
     shape, hidden = list(x.shape), tensors["gate_weight"].shape[0]
     if shape[-1:] != [hidden]:
         raise ValueError(f"WintxMoE: x has shape {shape}; its last size must be {hidden}")
-    tokens = x if len(shape) == 2 else paddle.reshape(x, [-1, hidden])
-    (wide,) = _amp.cast("float32", tokens)
+    (whole,) = _amp.cast("float32", x)
+    tokens, wide = (t if len(shape) == 2 else paddle.reshape(t, [-1, hidden]) for t in (x, whole))
     logits = ops.linear_v2(wide, tensors["gate_weight"])
     if "feature_order" in tensors:
         tokens = paddle.index_select(wide, tensors["feature_order"], 1)
@@ -42,7 +42,7 @@ def _forward(x: Tensor, tensors: dict[str, Tensor], top_k: int, normalize: bool)
     (out,) = _amp.cast(dtype_name(x), ops.moe_combine(results, weights, rows))
     if len(shape) == 2:
         return out
-    return paddle.reshape(out, shape if shape.count(-1) < 2 else paddle.shape(x))
+    return paddle.reshape(out, shape if shape.count(-1) < 2 else paddle.shape(whole))
 
 
 class WintxMoE(paddle.nn.Layer):
