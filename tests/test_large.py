@@ -73,7 +73,7 @@ class LargeTest(FamilyTest):
         if axis > 0:
             return to_array(tensor).take([*range(half), *range(length - half, length)], axis)
         parts = tensor._slice(0, half), tensor._slice(length - half, length)
-        return np.concatenate([to_array(part) for part in parts])
+        return np.concatenate([to_array(part.cpu()) for part in parts])  # Or all of it is copied.
 
     def check_grown(self, case, size, length):
         """Returns the elements of the largest tensor."""

@@ -1,7 +1,7 @@
 """Launches every GPU kernel once, at ragged edges. tools/sanitize.py runs this file."""
 
 from families import FEW_SMS, VARIANTS
-from family_support import FamilyTest, kernel_names, native_calls
+from family_support import FamilyTest, for_each_family, kernel_names, native_calls
 from support import also_as_sm80, also_on_gpu
 
 from paddle_ext.report import H100
@@ -9,12 +9,19 @@ from paddle_ext.report import H100
 
 @also_on_gpu
 @also_as_sm80
+@for_each_family
 class TestVariants(FamilyTest):
-    def test_every_kernel(self):
+    def each_variant(self, kind):
+        for case in (case for case in VARIANTS if type(case) is kind):
+            with self.subTest(case=case):
+                self.check(case)
+
+
+class TestTheTable(FamilyTest):
+    def test_the_variants_reach_every_kernel(self):
         with native_calls() as calls:
             for case in VARIANTS:
-                with self.subTest(case=case):
-                    self.check(case)
+                self.run_case(case, case.inputs(self.rng))
         gpus = [H100._replace(arch=arch, sm_count=FEW_SMS) for arch in (80, 90)]
         reached = {name for call in calls for gpu in gpus for name in call.kernels(gpu)}
         self.assertEqual(reached, kernel_names())

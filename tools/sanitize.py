@@ -21,19 +21,19 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-GPU_TESTS = ["tests/test_variants.py", "-k", "Gpu or Sm80"]
+GPU_TESTS = ["tests/test_variants.py", "-k", "Gpu or Sm80", "-vv"]
 CPU_TESTS = [
     f"tests/test_{name}.py"
     for name in ("variants", "hard_inputs", "random_inputs", "bad_inputs", "quant", "winx_unzip")
 ]
 # Each tensor gets an allocation of its own. In Paddle's pool an overrun would land in a neighbour.
 UNPOOLED = {"FLAGS_use_system_allocator": "1"}
+OURS_ALONE = ["--kernel-name", "kns=paddle_ext"]
 GPU_TOOLS = {
-    "memcheck": ["--padding", "256"],
-    "racecheck": [],
-    # cuBLAS is not watched, so a copy of its results would count as a read of unwritten memory.
-    "initcheck": ["--check-api-memory-access", "no"],
-    "synccheck": [],
+    "memcheck": [*OURS_ALONE, "--padding", "256"],
+    "racecheck": OURS_ALONE,
+    "initcheck": ["--check-api-memory-access", "no"],  # It must see what cuBLAS writes, too.
+    "synccheck": [*OURS_ALONE, "--num-cuda-barriers", "64"],
 }
 
 
@@ -55,11 +55,15 @@ def on_gpu(tests: list[str], tools: list[str]) -> bool:
         sys.exit("no GPU is visible to Paddle")
 
     def run(tool: str) -> bool:
-        command = [sanitizer, "--tool", tool, *GPU_TOOLS[tool], "--kernel-name", "kns=paddle_ext"]
+        command = [sanitizer, "--tool", tool, *GPU_TOOLS[tool]]
         command += ["--report-api-errors", "no", "--print-limit", "20", "--error-exitcode", "1"]
         command += [*PYTEST, "--no-poison", *(tests or GPU_TESTS)]  # Poison would blind initcheck.
         result = subprocess.run(
-            command, cwd=ROOT, env=os.environ | UNPOOLED, capture_output=True, text=True
+            command,
+            cwd=ROOT,
+            env=os.environ | UNPOOLED | {"PYTHONUNBUFFERED": "1"},
+            capture_output=True,
+            text=True,
         )
         clean = result.returncode == 0 and re.search(r"SUMMARY: 0 ", result.stdout) is not None
         report = result.stdout.splitlines()[-2:] if clean else [result.stdout, result.stderr]

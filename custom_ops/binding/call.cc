@@ -41,7 +41,7 @@ void Call::SetDtype(std::string_view output, Dtype dtype) {
 }
 
 void Call::ZeroOutputs() const {
-  for (const Arg& arg : outputs) device->Zero(arg.data, arg.bytes());
+  for (const Arg& arg : outputs) device->Fill(arg.data, 0, arg.bytes());
 }
 
 int Op::InPlaceOf(size_t output) const {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "binding/checks.h"
+#include "binding/memory.h"
 #include "binding/testing.h"
 
 #ifdef PADDLE_EXT_CUDA
@@ -31,10 +32,15 @@ int ArchOf(int device) {
          Read(cudaDevAttrComputeCapabilityMinor, device);
 }
 
+// A tensor is the one way to it whose headers do not need cuDNN's.
+cudaStream_t CurrentStream(const phi::Place& place) {
+  return paddle::experimental::empty({1}, phi::DataType::UINT8, place).stream();
+}
+
 class CudaDevice : public Device {
  public:
   explicit CudaDevice(const phi::Place& place)
-      : place_(place), gpu_(DescribeGpu(place.GetDeviceId())) {
+      : place_(place), gpu_(DescribeGpu(place.GetDeviceId())), stream_(CurrentStream(place)) {
     CheckBuiltFor(ArchOf(place.GetDeviceId()));
     Check(cudaGetDevice(&previous_device_));
     Check(cudaSetDevice(place.GetDeviceId()));
@@ -45,34 +51,28 @@ class CudaDevice : public Device {
   }
 
   const Gpu* gpu() const override { return &gpu_; }
+  CUstream_st* stream() const override { return stream_; }
 
   void Submit(const Choice& choice, const std::function<Status(const Queue&)>& launch) override {
-    paddle::Tensor& workspace = Scratch(choice.workspace_bytes);
-    if (testing::poison) FillOnGpu(workspace, 0xFF);
-    const Status status = launch({gpu_, workspace.stream(), workspace.data()});
+    paddle::Tensor workspace =
+        Allocate({Max(choice.workspace_bytes, 1)}, phi::DataType::UINT8, place_, *this);
+    const Status status = launch({gpu_, stream_, workspace.data()});
     if (status.error) throw std::runtime_error(std::string(choice.kernel) + ": " + status.error);
   }
 
-  void Zero(void* data, int64_t bytes) override {
-    if (bytes > 0) Check(cudaMemsetAsync(data, 0, bytes, Scratch(0).stream()));
+  void Fill(void* data, int byte, int64_t bytes) override {
+    if (bytes > 0) Check(cudaMemsetAsync(data, byte, bytes, stream_));
   }
 
   void Copy(void* to, const void* from, int64_t bytes) override {
-    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, Scratch(0).stream()));
+    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_));
   }
 
  private:
-  // Paddle's allocator is ordered by stream, so the memory may go back before the kernel has run.
-  // A tensor is also the public way to Paddle's current stream.
-  paddle::Tensor& Scratch(int64_t bytes) {
-    return scratch_.emplace_back(
-        paddle::experimental::empty({Max(bytes, 1)}, phi::DataType::UINT8, place_));
-  }
-
   phi::Place place_;
   Gpu gpu_;
+  cudaStream_t stream_;
   int previous_device_;
-  std::vector<paddle::Tensor> scratch_;
 };
 
 }  // namespace
@@ -94,11 +94,6 @@ void CheckBuiltFor(int arch) {
          "; PADDLE_EXT_ARCHS must include ", arch, ", or be unset");
 }
 
-void FillOnGpu(paddle::Tensor& tensor, int byte) {
-  const int64_t bytes = tensor.numel() * phi::SizeOf(tensor.dtype());
-  Check(cudaMemsetAsync(tensor.data(), byte, bytes, tensor.stream()));
-}
-
 std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place) {
   return std::make_unique<CudaDevice>(place);
 }
@@ -112,7 +107,6 @@ std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place) {
 
 Gpu DescribeGpu(int) { RefuseGpu(); }
 void CheckBuiltFor(int) { RefuseGpu(); }
-void FillOnGpu(paddle::Tensor&, int) { RefuseGpu(); }
 std::unique_ptr<Device> OpenCudaDevice(const phi::Place&) { RefuseGpu(); }
 
 #endif

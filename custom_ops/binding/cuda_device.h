@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "binding/op.h"
-#include "paddle/phi/api/include/tensor.h"
+#include "paddle/phi/common/place.h"
 
 namespace paddle_ext {
 
@@ -15,8 +15,5 @@ Gpu DescribeGpu(int device);
 
 // Refuses a GPU that none of the library's binaries runs on.
 void CheckBuiltFor(int arch);
-
-// Sets every byte of a tensor on the current device, in the order of its stream.
-void FillOnGpu(paddle::Tensor& tensor, int byte);
 
 }  // namespace paddle_ext

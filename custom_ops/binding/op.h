@@ -39,8 +39,9 @@ class Device {
  public:
   virtual ~Device() = default;
   virtual const Gpu* gpu() const = 0;  // Null on the CPU.
+  virtual CUstream_st* stream() const { return nullptr; }
   virtual void Submit(const Choice& choice, const std::function<Status(const Queue&)>& launch) = 0;
-  virtual void Zero(void* data, int64_t bytes) = 0;
+  virtual void Fill(void* data, int byte, int64_t bytes) = 0;
   virtual void Copy(void* to, const void* from, int64_t bytes) = 0;
 };
 

@@ -5,8 +5,7 @@
 
 #include "binding/checks.h"
 #include "binding/cuda_device.h"
-#include "binding/testing.h"
-#include "paddle/phi/api/include/api.h"
+#include "binding/memory.h"
 #include "paddle/phi/core/dense_tensor.h"
 
 namespace paddle_ext {
@@ -23,30 +22,11 @@ constexpr DataType kPaddleTypes[] = {DataType::FLOAT16, DataType::BFLOAT16,  Dat
 // The address of tensors that are present and hold nothing.
 alignas(kVectorBytes) char no_data[1];
 
-phi::DenseTensor& Dense(const paddle::Tensor& tensor) {
-  return *static_cast<phi::DenseTensor*>(tensor.impl().get());
-}
-
-void Poison(paddle::Tensor& tensor) {
-  if (tensor.is_gpu()) return FillOnGpu(tensor, 0xFF);
-  memset(tensor.data(), 0xFF, tensor.numel() * phi::SizeOf(tensor.dtype()));
-}
-
-// Paddle 2.6 takes an output without memory for a missing one, so an empty one gets an element.
-paddle::Tensor Allocate(const Shape& shape, Dtype dtype, const phi::Place& place) {
-  const bool empty = std::count(shape.begin(), shape.end(), 0);
-  paddle::Tensor tensor =
-      paddle::experimental::empty(empty ? Shape{1} : shape, ToPaddle(dtype), place);
-  if (testing::poison) Poison(tensor);
-  if (empty) Dense(tensor).Resize(common::make_ddim(shape));
-  return tensor;
-}
-
 class CpuDevice : public Device {
  public:
   const Gpu* gpu() const override { return nullptr; }
   void Submit(const Choice&, const std::function<Status(const Queue&)>&) override {}
-  void Zero(void* data, int64_t bytes) override { memset(data, 0, bytes); }
+  void Fill(void* data, int byte, int64_t bytes) override { memset(data, byte, bytes); }
   void Copy(void* to, const void* from, int64_t bytes) override { memcpy(to, from, bytes); }
 };
 
@@ -57,7 +37,7 @@ class Explainer : public Device {
   void Submit(const Choice& choice, const std::function<Status(const Queue&)>&) override {
     chosen.push_back(choice);
   }
-  void Zero(void*, int64_t) override {}
+  void Fill(void*, int, int64_t) override {}
   void Copy(void*, const void*, int64_t) override {}
 
   std::vector<Choice> chosen;
@@ -107,7 +87,8 @@ std::vector<paddle::Tensor> AlignInputs(Call& call, const phi::Place& place) {
   std::vector<paddle::Tensor> copies;
   for (Arg& arg : call.inputs) {
     if (reinterpret_cast<uintptr_t>(arg.data) % kVectorBytes == 0) continue;
-    void* copy = copies.emplace_back(Allocate({arg.bytes()}, Dtype::kUInt8, place)).data();
+    void* copy =
+        copies.emplace_back(Allocate({arg.bytes()}, DataType::UINT8, place, *call.device)).data();
     call.device->Copy(copy, arg.data, arg.bytes());
     arg.data = copy;
   }
@@ -184,7 +165,8 @@ std::vector<paddle::Tensor> Run(const Op& op, const std::vector<const paddle::Te
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     Arg& arg = call.outputs[i];
     const int input = op.InPlaceOf(i);
-    outputs.push_back(input < 0 ? Allocate(arg.shape, arg.dtype, place) : *inputs[input]);
+    outputs.push_back(input < 0 ? Allocate(arg.shape, ToPaddle(arg.dtype), place, *call.device)
+                                : *inputs[input]);
     arg.data = input < 0 ? outputs[i].data() : call.inputs[input].data;
   }
   op.steps.run(call);

@@ -23,6 +23,14 @@ DEVICE Vector<Acc<T>, N> LoadScale(const LayerNormGrad& norm, const Window<T, kR
   });
 }
 
+// A vector's first `count` elements, and then zeros. cp.async could do it, but memcheck would
+// object.
+template <typename T>
+DEVICE void CopyAndPad(T* to, const T* from, int count) {
+#pragma unroll 1
+  for (int i = 0; i < kVectorSize<T>; ++i) to[i] = i < count ? from[i] : T{};
+}
+
 // Adds the sums of a block's teams, by column, into its row of partials. In shared memory they lie
 // as [team][scale or bias][vector][lane][element], which is column order within one block.
 template <typename T, bool kRagged>
@@ -88,7 +96,12 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
       const int bytes = start < end ? windows[v].end * sizeof(T) : 0;
       const int64_t offset = bytes ? start + windows[v].column : 0;
       const auto copy = [&](int tensor, const void* from) {
-        CopyAsync<16>(slot(stage, tensor, v), static_cast<const T*>(from) + offset, bytes);
+        const T* data = static_cast<const T*>(from);
+        if (kRagged && bytes && offset + N > end) {  // The tensor ends inside this vector.
+          CopyAndPad(reinterpret_cast<T*>(slot(stage, tensor, v)), data + offset, windows[v].end);
+        } else {
+          CopyAsync<16>(slot(stage, tensor, v), data + offset, bytes);
+        }
       };
       copy(0, norm.x);
       copy(1, norm.out_grad);

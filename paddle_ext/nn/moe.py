@@ -22,7 +22,9 @@ _WEIGHTS += [
 
 
 @traceable
-def _forward(x: Tensor, tensors: dict[str, Tensor], top_k: int, normalize: bool) -> Tensor:
+def _forward(
+    x: Tensor, tensors: dict[str, Tensor], top_k: int, normalize: bool, shuffled: bool
+) -> Tensor:
     check_tensor("WintxMoE", "x", x)
     shape, hidden = list(x.shape), tensors["gate_weight"].shape[0]
     if shape[-1:] != [hidden]:
@@ -30,8 +32,10 @@ def _forward(x: Tensor, tensors: dict[str, Tensor], top_k: int, normalize: bool)
     (whole,) = _amp.cast("float32", x)
     tokens, wide = (t if len(shape) == 2 else paddle.reshape(t, [-1, hidden]) for t in (x, whole))
     logits = ops.linear_v2(wide, tensors["gate_weight"])
-    if "feature_order" in tensors:
-        tokens = paddle.index_select(wide, tensors["feature_order"], 1)
+    if not shuffled:  # Feature 16a + 2b + c of each group moves to 8b + 2a + c.
+        tokens = paddle.reshape(
+            paddle.transpose(paddle.reshape(wide, [-1, 4, 8, 2]), [0, 2, 1, 3]), [-1, hidden]
+        )
     (tokens,) = _amp.cast(dtype_name(tensors["down_proj_scale"]), tokens)
 
     by_expert, prefix_sum, weights, rows = ops.moe_dispatch(
@@ -66,7 +70,7 @@ class WintxMoE(paddle.nn.Layer):
             raise TypeError(
                 f"WintxMoE: experts is a {type(experts).__name__}; it must be a fastdeploy.Experts"
             )
-        self.top_k, self.normalize = top_k, normalize
+        self.top_k, self.normalize, self.shuffled = top_k, normalize, experts.shuffled
         up_gate, down = Packed(*experts.up_gate), Packed(*experts.down)
         *count, hidden = down.super_scale.shape
         tensors = {"gate_weight": gate_weight} | (
@@ -84,9 +88,6 @@ class WintxMoE(paddle.nn.Layer):
             # Packed rows cannot be shuffled, so each layer's input features are moved instead.
             both = np.argsort(layout.feature_of_row(up_gate.super_scale.shape[-1]))
             up_gate = layout.take_columns(up_gate, both)
-            self.register_buffer(
-                "feature_order", paddle.to_tensor(np.argsort(layout.feature_of_row(hidden)))
-            )
         held = [interleave(up_gate.zipped_weight), interleave(down.zipped_weight)]
         held += [up_gate.super_scale, down.super_scale, *up_gate[1:4], *down[1:4]]
         for name, tensor in zip(_WEIGHTS, held, strict=True):
@@ -97,7 +98,7 @@ class WintxMoE(paddle.nn.Layer):
     def forward(self, x: Tensor) -> Tensor:
         # `to_static` finds only the tensors that are arguments.
         tensors = {name: getattr(self, name) for name in self._names}
-        return _forward(x, tensors, self.top_k, self.normalize)
+        return _forward(x, tensors, self.top_k, self.normalize, self.shuffled)
 
     def _apply(self, convert: Callable[..., Tensor], device: Any, dtype: Any, *rest: Any) -> None:
         """`Layer.to` moves the tensors, and must not cast them."""
