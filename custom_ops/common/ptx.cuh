@@ -28,6 +28,13 @@ DEVICE void CopyAsync(void* to, const void* from, int valid_bytes) {
   }
 }
 
+// One predicated store to global memory. From an `if`, the compiler makes a branch and two stores.
+DEVICE void StoreIf(bool condition, void* to, uint2 value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
+                   int{condition}),
+               "l"(to), "r"(value.x), "r"(value.y));
+}
+
 DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are in flight.

@@ -89,15 +89,12 @@ struct Tile {
     T* out = static_cast<T*>(product.out) + int64_t{token} * width + column + odd * gap +
              Lane::pair() / 2 * 4;
 #pragma unroll
-    for (int ahead = 0; ahead < kTokens; ahead += 8) {
+    for (int ahead = 0; ahead < kTokens; ahead += 8, out += 8 * width) {
       const int i = ahead / 2;
       const uint32_t left = TransposeMatrix(NarrowPair<T>(value(i), value(i + 1)));
       const uint32_t right = TransposeMatrix(NarrowPair<T>(value(i + 2), value(i + 3)));
       const uint32_t other = __shfl_xor_sync(~0u, odd ? left : right, 1);
-      if (ahead < tokens_left) {
-        *reinterpret_cast<uint2*>(out + int64_t{ahead} * width) =
-            odd ? uint2{other, right} : uint2{left, other};
-      }
+      StoreIf(ahead < tokens_left, out, odd ? uint2{other, right} : uint2{left, other});
     }
   }
 

@@ -47,7 +47,9 @@ class Team {
   // Once before the first Sum(); best after the first loads have been issued.
   DEVICE void Connect() {
     if (shape_.cluster == 1) return;
-    if (threadIdx.x < 2) Shared().arrived[threadIdx.x].Init(1);
+    // A loop, because compute-sanitizer takes a predicated Init for one by every thread.
+#pragma unroll 1
+    for (int set = threadIdx.x; set < 2; set += blockDim.x) Shared().arrived[set].Init(1);
     SyncClusterAfterInit();
   }
 
