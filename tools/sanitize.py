@@ -28,12 +28,13 @@ CPU_TESTS = [
 ]
 # Each tensor gets an allocation of its own. In Paddle's pool an overrun would land in a neighbour.
 UNPOOLED = {"FLAGS_use_system_allocator": "1"}
-OURS_ALONE = ["--kernel-name", "kns=paddle_ext"]
+# cuBLAS's kernels are watched too. Left out, they crash under racecheck, and initcheck takes their
+# results for unwritten memory.
 GPU_TOOLS = {
-    "memcheck": [*OURS_ALONE, "--padding", "256"],
-    "racecheck": OURS_ALONE,
-    "initcheck": ["--check-api-memory-access", "no"],  # It must see what cuBLAS writes, too.
-    "synccheck": [*OURS_ALONE, "--num-cuda-barriers", "64"],
+    "memcheck": ["--padding", "256"],
+    "racecheck": [],
+    "initcheck": ["--check-api-memory-access", "no"],
+    "synccheck": ["--num-cuda-barriers", "4096"],
 }
 
 

@@ -37,6 +37,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "weight_only_linear_grad": weight_only.backward,
     "weight_only_linear": weight_only.forward,
     "weight_only_peers": weight_only.peers,
+    "winx_zip": wintx.encoding,
     "wintx_linear": wintx.forward,
     "wintx_linear_grad": wintx.backward,
     "moe_expert_ffn_wint2": moe.cases,

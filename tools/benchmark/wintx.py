@@ -63,6 +63,18 @@ class Layer:
         self.dense = to_torch(self.decoded)
         self.specs = _specs([None if t is None else to_torch(t) for t in self.packed], method)
 
+    def encoding(self) -> Case:
+        """The check is that it repeats itself. Its quality is in the label."""
+        original = to_torch(self.weight).double()
+        error = ((self.dense - original).square().mean() / original.var()).item()
+        return Case(
+            f"{_label([self.k, self.n], self.method)}, error {error:.4f}",
+            lambda: [ops.winx_unzip(*quant._encode(self.weight, self.method, None), self.method)],
+            lambda: [self.dense],
+            kernel_for("winx_zip_int2", **specs(weight=self.dense)),
+            floor=self.dense.neg,
+        )
+
     def product(self, m: int, backward: bool) -> Case:
         x, dy = normal(m, self.k), normal(m, self.n)
         inputs = [to_paddle(x), *self.packed, *([to_paddle(dy)] if backward else [])]
@@ -83,6 +95,10 @@ class Layer:
             floor=lambda: product(self.dense),
             paddle_peers={"unzip, cuBLAS": unzip_first},
         )
+
+
+def encoding() -> Iterator[Case]:
+    return (Layer(8192, 7168, method).encoding() for method in METHODS)
 
 
 def _products(backward: bool) -> Iterator[Case]:
