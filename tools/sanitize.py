@@ -24,7 +24,16 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
 GPU_TESTS = ["tests/test_variants.py", "-k", "Gpu or Sm80", "-vv"]
 CPU_TESTS = [
     f"tests/test_{name}.py"
-    for name in ("variants", "hard_inputs", "random_inputs", "bad_inputs", "quant", "winx_unzip")
+    for name in [
+        "variants",
+        "hard_inputs",
+        "random_inputs",
+        "bad_inputs",
+        "quant",
+        "moe",
+        "winx_unzip",
+        "winx_zip",
+    ]
 ]
 # Each tensor gets an allocation of its own. In Paddle's pool an overrun would land in a neighbour.
 UNPOOLED = {"FLAGS_use_system_allocator": "1"}
