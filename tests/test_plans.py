@@ -91,15 +91,34 @@ def weight_only(m, gpu=H100, bits=8, n=4096):
 
 def test_weight_only_products_are_fused_until_the_crossover():
     for gpu, bits, last, fused in [
-        (H100, 4, 16384, "wgmma"),
-        (H100, 8, 4096, "wgmma"),
+        (H100, 4, 32768, "wgmma"),
+        (H100, 8, 32768, "wgmma"),
         (A100, 4, 256, "mma.sync"),
     ]:
         assert weight_only(1, gpu, bits) == f"fused, {fused}, 16 tokens"
         assert weight_only(last, gpu, bits).startswith(f"fused, {fused}")
         assert weight_only(last + 1, gpu, bits) == "dequantize, cuBLASLt"
-    assert weight_only(4096, n=11008) == "fused, wgmma, 256 tokens"
+    assert weight_only(20000, n=11008) == "fused, wgmma, 256 tokens"
     assert weight_only(16, Gpu(120, 170, 99 * 1024)) == "fused, mma.sync, 16 tokens"
+
+
+def test_2_bit_products_are_fused_until_the_crossover_in_a_bounded_workspace():
+    def kernel(m, k, n):
+        tensors = {"x": ([m, k], "float16"), "zipped_weight": ([k // 64 * 10, n], "int16")}
+        tensors |= {"super_scale": ([n], "float16"), "quant_method": "weight_only_int2.5"}
+        return kernel_for("wintx_linear", gpu=H100, **tensors)
+
+    assert kernel(1792, 8192, 7168).name.startswith("fused, wgmma")
+    assert kernel(1793, 8192, 7168).name == kernel(1, 64, 8).name == "dequantize, cuBLASLt"
+    for m in (1, 100, 1500, 2048, 100_000):
+        assert (
+            max(
+                kernel(m, k, n).workspace_bytes
+                for k in (64, 8192, 65536)
+                for n in (67, 7168, 200_000)
+            )
+            < 64 * MIB
+        )
 
 
 def test_linear_gradients_are_fused_where_that_wins():

@@ -1,7 +1,8 @@
 // W[k, n] = T(q[k, n] * scale[k / group, n]) from Paddle's packed layout (see layout.h).
 //
 // Both kernels load whole 16-byte pieces and store whole 16-byte vectors. One writes a panel with k
-// last, which is how pieces run, for cuBLAS to read; the other writes [k, n] for the user.
+// last, which is how pieces run, for cuBLAS to read; the other writes [k, n] for the user. A
+// product starts here too, and goes to the fused kernels or to panels.
 #include "common/launch.cuh"
 #include "common/vector.cuh"
 #include "weight_only/weight_only.h"

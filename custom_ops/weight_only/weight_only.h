@@ -11,10 +11,8 @@ struct WeightOnlyGemm : Product {
 };
 
 inline ProductPlan Plan(const WeightOnlyGemm& gemm, const Gpu& gpu) {
-  return Plan(gemm,
-              gemm.weight.bits == 4 ? DecodeCost{48, 48, 16384}
-                                    : DecodeCost{90, 90, gemm.backward ? 8192 : 4096},
-              gpu);
+  const int cycles = gemm.weight.bits == 4 ? 48 : 90;
+  return Plan(gemm, DecodeCost{cycles, cycles, 32768}, gpu);
 }
 
 template <int kBits>

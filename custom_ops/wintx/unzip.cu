@@ -3,6 +3,8 @@
 // All tensors are row-major with the columns last. A thread takes N adjacent columns and a few
 // packed rows of one group, loads them all, and decodes in registers. Neighbouring threads take
 // neighbouring columns, so a warp stores 512 contiguous bytes of each output row.
+//
+// A product starts here too, and goes to the fused kernels or to panels that these decode.
 #include "common/launch.cuh"
 #include "common/vector.cuh"
 #include "wintx/decode.h"
