@@ -5,9 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib.util
+import os
 import threading
 import warnings
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import paddle
@@ -37,16 +39,28 @@ def _preload(build: Build) -> None:
             return
 
 
+def _is_open(library: Path) -> bool:
+    try:
+        ctypes.CDLL(str(library), os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
 @functools.cache
 def _load() -> Any:
     build = ensure_built()
     _preload(build)
-    ctypes.CDLL(str(build.ops_library), ctypes.RTLD_GLOBAL)
+    loaded_by_user = _is_open(build.ops_library)
     spec = importlib.util.spec_from_file_location("paddle_ext_native", build.module_library)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     vars(module)["LIBRARY"] = str(build.ops_library)
+    if loaded_by_user:
+        _announced.update(module.OP_PREFIX + name for name in module.op_names())
+    else:
+        module.withhold()
     if build.cuda_major and paddle.device.cuda.device_count() and not builtins_work_on_gpu():
         warnings.warn(
             f"Paddle {paddle.__version__} has no code for this GPU, and its built-in ops fail "
@@ -72,7 +86,7 @@ def announce(names: Iterable[str]) -> None:
     module = native()
     with _lock:
         if fresh := sorted(set(names) - _announced):
-            module.with_only(
+            module.release(
                 fresh, lambda: cpp_extension.load_op_meta_info_and_register_op(module.LIBRARY)
             )
             _announced.update(fresh)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
+import pytest
 
 from paddle_ext import functional
 from paddle_ext._native import native
@@ -55,3 +56,23 @@ def test_a_saved_model_runs_in_a_new_process(tmp_path):
     paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([-1, 8])])
     subprocess.run([sys.executable, "-c", LOAD, tmp_path], cwd=HERE.parent, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), expected)
+
+
+OTHER_LOADERS = """
+import sys, paddle, paddle_ext
+from paddle.utils.cpp_extension import load_op_meta_info_and_register_op as load
+paddle.set_device("cpu")
+if sys.argv[1] == "first":
+    assert len(load(paddle_ext.library_path())) > 50
+x = paddle.to_tensor([[1.0, 3.0]], stop_gradient=False)
+paddle_ext.functional.layer_norm(x, 2).backward()
+assert not any("linear" in name for name in load(paddle_ext.library_path()))
+x.clear_grad()
+paddle_ext.functional.linear(x, paddle.ones([2, 5])).backward()
+assert x.grad.tolist() == [[5, 5]]
+"""
+
+
+@pytest.mark.parametrize("when", ["first", "between"])
+def test_other_loaders_neither_get_nor_spoil_the_ops_not_yet_used(when):
+    subprocess.run([sys.executable, "-c", OTHER_LOADERS, when], cwd=HERE.parent, check=True)

@@ -159,8 +159,9 @@ PYBIND11_MODULE(paddle_ext_native, module) {
   module.def("find_op", FindOp, py::return_value_policy::reference);
   module.def("op_names", OpNames);
   module.def("add_fastdeploy_names", AddFastDeployNames);
-  module.def("with_only", [](const std::vector<std::string>& names, py::function body) {
-    WithOnly(names, body);
+  module.def("withhold", Withhold);
+  module.def("release", [](const std::vector<std::string>& names, py::function load) {
+    Release(names, load);
   });
   module.def("describe_gpu", DescribeGpu);
   module.def("check_built_for", CheckBuiltFor);

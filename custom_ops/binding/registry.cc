@@ -27,6 +27,17 @@ std::deque<Entry>& Entries() {
   return entries;
 }
 
+// Entries move between tables as nodes, so pointers into them stay good.
+using Table = std::unordered_map<std::string, std::vector<paddle::OpMetaInfo>>;
+
+Table& PaddleTable() { return const_cast<Table&>(paddle::OpMetaInfoMap::Instance().GetMap()); }
+
+// Never destroyed: only Paddle knows the size of an entry, which depends on how it was built.
+Table& Withheld() {
+  static Table& table = *new Table;
+  return table;
+}
+
 // Paddle 2.6 has no double attribute. A double `a` travels as the float `a` and as `a_bits`, its
 // exact bits; zero bits mean that the float is all there is.
 std::vector<std::string> Declare(const std::vector<Attr>& attrs) {
@@ -168,7 +179,7 @@ void RegisterWithPaddle(const std::string& name, int order, const Op& op, const 
 std::vector<std::string> AddFastDeployNames() {
   std::vector<std::string> added;
   for (const std::string name : {"winx_unzip", "moe_expert_ffn_wint2"}) {
-    if (paddle::OpMetaInfoMap::Instance().GetMap().count("static_op_" + name)) continue;
+    if (PaddleTable().count("static_op_" + name)) continue;
     added.push_back("static_op_" + name);
     for (size_t i = 0; i < Entries().size(); ++i) {
       if (Entries()[i].name == name) Describe(added.back(), i, Entries()[i].op);
@@ -179,16 +190,22 @@ std::vector<std::string> AddFastDeployNames() {
 
 extern "C" void paddle_ext_add_fastdeploy_names() { AddFastDeployNames(); }
 
-void WithOnly(const std::vector<std::string>& names, const std::function<void()>& body) {
-  using Table = std::unordered_map<std::string, std::vector<paddle::OpMetaInfo>>;
-  // Entries move as nodes, so pointers into them stay good.
-  struct Hidden {
-    Table& table;
-    Table others = std::exchange(table, {});
-    ~Hidden() { table.merge(others); }
-  } hidden{const_cast<Table&>(paddle::OpMetaInfoMap::Instance().GetMap())};
-  for (const std::string& name : names) hidden.table.insert(hidden.others.extract(name));
-  body();
+void Withhold() {
+  for (const std::string& name : OpNames()) {
+    Withheld().insert(PaddleTable().extract(std::string(kOpPrefix) + name));
+  }
+}
+
+void Release(const std::vector<std::string>& names, const std::function<void()>& load) {
+  // Paddle would warn of each op that it has already loaded.
+  struct SetAside {
+    Table others = std::exchange(PaddleTable(), {});
+    ~SetAside() { PaddleTable().merge(others); }
+  } aside;
+  for (const std::string& name : names) {
+    PaddleTable().insert((Withheld().count(name) ? Withheld() : aside.others).extract(name));
+  }
+  load();
 }
 
 const Op* FindOp(std::string_view name) {

@@ -16,8 +16,10 @@ void RegisterWithPaddle(const std::string& name, int order, const Op& op, const 
 std::vector<std::string> AddFastDeployNames();
 extern "C" void paddle_ext_add_fastdeploy_names();
 
-// Runs `body` while Paddle's table of custom ops holds these alone.
-void WithOnly(const std::vector<std::string>& names, const std::function<void()>& body);
+// Loading the library puts every op in Paddle's table. Withhold takes them out again. Release puts
+// some back, and runs `load` while the table holds these alone.
+void Withhold();
+void Release(const std::vector<std::string>& names, const std::function<void()>& load);
 
 // The op of order 0 with this name, less the prefix; or null.
 const Op* FindOp(std::string_view name);
