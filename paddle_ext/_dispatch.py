@@ -60,10 +60,6 @@ class _Native:
         announce([name])
         return name
 
-    def run_eagerly(self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...], records: bool) -> Any:
-        """The outputs, or None where Paddle's own path is needed."""
-        return self.op.run_eagerly(inputs, attrs, records)
-
     def by_name(self, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:
         """The inputs that are present, after a check that they are tensors."""
         present = {}
@@ -122,34 +118,45 @@ class Op:
         self, name: str, gradients: Sequence[str] = (), differentiable: Sequence[str] = ("out",)
     ) -> None:
         self.name, self.gradients, self.differentiable = name, gradients, differentiable
+        self._forms: dict[tuple[Any, ...], tuple[_Native, bool, list[int]]] = {}
 
     @functools.cached_property
     def _op(self) -> _Native:
         return _find(self.name)
 
     def __call__(
-        self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...], frozen: Sequence[str] = ()
+        self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...], frozen: tuple[str, ...] = ()
     ) -> list[Tensor]:
         if tracer := _thread._dygraph_tracer_:  # Eager mode, without the cost of a call.
             records = tracer._has_grad if self.gradients else False
-            if outputs := self._op.run_eagerly(inputs, attrs, records):
+            if outputs := self._op.op.run_eagerly(inputs, attrs, records):
                 return outputs
-        op = self._op
-        present = op.by_name(inputs)
+        # The choice of form depends on this alone, and would cost a small op more than its work.
+        key = (frozen, *[(type(t), not getattr(t, "stop_gradient", True)) for t in inputs])
+        if key not in self._forms:
+            self._forms[key] = self._choose(inputs, frozen)
+        form, has_gradients, constants = self._forms[key]
+        if tracer and not has_gradients:
+            with paddle.no_grad():
+                return form.run_through_paddle(inputs, attrs)
+        outputs = form.run_through_paddle(inputs, attrs)
+        for index in constants:
+            outputs[index].stop_gradient = True
+        return outputs
+
+    def _choose(
+        self, inputs: tuple[Tensor, ...], frozen: Sequence[str]
+    ) -> tuple[_Native, bool, list[int]]:
+        """The form, whether it has any gradient, and the outputs that pass none on."""
+        present = self._op.by_name(inputs)
         wanted = [
             name
             for name in self.gradients
             if name in present and name not in frozen and not present[name].stop_gradient
         ]
-        run = _find(_form(self.name, wanted, self.gradients)).run_through_paddle
-        if tracer and not wanted:
-            with paddle.no_grad():
-                return run(inputs, attrs)
-        outputs = run(inputs, attrs)
-        for name, output in zip(op.outputs, outputs, strict=True):
-            if not wanted or name not in self.differentiable:
-                output.stop_gradient = True
-        return outputs
+        passing = self.differentiable if wanted else ()
+        constants = [i for i, name in enumerate(self._op.outputs) if name not in passing]
+        return _find(_form(self.name, wanted, self.gradients)), bool(wanted), constants
 
 
 class GradientOp:
@@ -171,7 +178,7 @@ class GradientOp:
         names = [name for name in self.gradients if name in wanted and name in present]
         form, outputs = _form(self.name, names, self.gradients), []
         if names and _in_dynamic_mode():
-            outputs = _find(form).run_eagerly(inputs, attrs, _is_grad_enabled())
+            outputs = _find(form).op.run_eagerly(inputs, attrs, _is_grad_enabled())
         if names and not outputs:
             outputs = _find(form).run_through_paddle(inputs, attrs)
         found = dict(zip(names, outputs, strict=True))

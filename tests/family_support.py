@@ -11,7 +11,7 @@ import paddle
 from families import FAMILIES, FEW_SMS
 from support import OpTest
 
-from paddle_ext._dispatch import _Native, dtype_name
+from paddle_ext._dispatch import dtype_name
 from paddle_ext._native import native
 from paddle_ext.builder.target import SOURCES
 from paddle_ext.check.arrays import to_array, tolerance
@@ -102,7 +102,7 @@ class NativeCall(NamedTuple):
     form: str
     specs: list
     attrs: tuple
-    tensors: tuple
+    tensors: tuple | None  # None in a static graph.
 
     def kernels(self, gpu):
         launched = native().find_op(self.form).kernels(self.specs, self.attrs, native().Gpu(*gpu))
@@ -114,17 +114,20 @@ def native_calls():
     """Yields a list that grows by each call that `paddle_ext` makes."""
     calls = []
 
-    def spied(method):
-        def call(op, tensors, attrs, *records):
-            specs = [None if t is None else (t.shape, dtype_name(t)) for t in tensors]
-            calls.append(NativeCall(op.form, specs, attrs, tensors))
-            return method(op, tensors, attrs, *records)
+    module = native()
+    forms = {module.find_op(form): form for form in module.op_names()}
+    run_eagerly, check = module.Op.run_eagerly, module.Op.check
 
-        return call
+    def spy_on_run(op, tensors, attrs, records):
+        specs = [None if t is None else (t.shape, dtype_name(t)) for t in tensors]
+        calls.append(NativeCall(forms[op], specs, attrs, tensors))
+        return run_eagerly(op, tensors, attrs, records)
 
-    # Every eager call tries the short path first.
-    name = "run_eagerly" if paddle.in_dynamic_mode() else "run_through_paddle"
-    with mock.patch.object(_Native, name, spied(getattr(_Native, name))):
+    def spy_on_check(op, specs, attrs):
+        calls.append(NativeCall(forms[op], specs, attrs, None))
+        check(op, specs, attrs)
+
+    with mock.patch.multiple(module.Op, run_eagerly=spy_on_run, check=spy_on_check):
         yield calls
 
 
