@@ -158,10 +158,13 @@ class Checkpoint:
                 f"{index[missing]} lacks the tensor {missing}, which the index puts there"
             )
 
-    def read(self, name: str) -> npt.NDArray[Any]:
+    def spec(self, name: str) -> Spec:
         if name not in self.specs:
             raise ValueError(f"{self.path} lacks the tensor {name}")
-        size = self.specs[name].nbytes
+        return self.specs[name]
+
+    def read(self, name: str) -> npt.NDArray[Any]:
+        size = self.spec(name).nbytes
         if size > (memory := os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")):
             raise ValueError(
                 f"{name} in {self.path} has {size} bytes; this machine's memory holds {memory}"

@@ -13,7 +13,14 @@ from paddle_ext import quant
 from paddle_ext._dispatch import Tensor, check_tensor
 from paddle_ext.check.arrays import for_paddle, to_array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, PathLike, Spec
-from paddle_ext.fastdeploy.layout import Packed, shuffle_rows, split_columns, split_rows
+from paddle_ext.fastdeploy.layout import (
+    INT2,
+    Packed,
+    packed_specs,
+    shuffle_rows,
+    split_columns,
+    split_rows,
+)
 
 # A checkpoint's names for the tensors of a Packed.
 _SUFFIXES = ("quant_weight", "weight_scale", "code_scale", "code_zp", "super_scales")
@@ -44,32 +51,25 @@ def encode_experts(up_gate: Tensor, down: Tensor) -> Experts:
             f"encode_experts: up_gate has shape {first} and down {second}; "
             "they must be [E, H, 2 * I] and [E, I, H]"
         )
-    stacks = [quant.winx_zip(shuffle_rows(w), "weight_only_int2") for w in (up_gate, down)]
+    stacks = [quant.winx_zip(shuffle_rows(w), INT2) for w in (up_gate, down)]
     return Experts(Packed(*stacks[0]), Packed(*stacks[1]), shuffled=True)
-
-
-def _spec(file: Checkpoint, name: str) -> Spec:
-    if name not in file.specs:
-        raise ValueError(f"{file.path} lacks the tensor {name}")
-    return file.specs[name]
 
 
 def _needed(file: Checkpoint, first_expert: str) -> dict[str, Spec]:
     """What each expert must have, by the first one's sizes and dtype."""
     name = f"{first_expert}.up_gate_proj.quant_weight"
-    shape = _spec(file, name).shape
+    shape = file.spec(name).shape
     if len(shape) != 2 or shape[0] % 16 or shape[1] % 128:
         raise ValueError(
             f"{name} in {file.path} has shape {shape}; "
             "it must be [H / 4, 2 * I], with H and I multiples of 64"
         )
-    is_float16 = _spec(file, f"{first_expert}.up_gate_proj.super_scales").dtype == "float16"
-    dtypes = ["uint8", "uint8", "float32", "float32", "float16" if is_float16 else "bfloat16"]
+    is_float16 = file.spec(f"{first_expert}.up_gate_proj.super_scales").dtype == "float16"
+    half = "float16" if is_float16 else "bfloat16"
     hidden, inner, needed = 4 * shape[0], shape[1] // 2, {}
     for layer, (k, n) in zip(_LAYERS, [(hidden, 2 * inner), (inner, hidden)], strict=True):
-        shapes = [[k // 4, n], [-(-k // 128), n], [n], [n], [n]]
-        for suffix, spec in zip(_SUFFIXES, map(Spec, shapes, dtypes), strict=True):
-            needed[f"{layer}.{suffix}"] = spec
+        for suffix, spec in zip(_SUFFIXES, packed_specs(k, n, INT2, half).values(), strict=True):
+            needed[f"{layer}.{suffix}"] = Spec(*spec)
     return needed
 
 
@@ -77,7 +77,7 @@ def _read(file: Checkpoint, expert: str, needed: dict[str, Spec], shuffled: bool
     tensors = []
     for suffix, spec in needed.items():
         name = f"{expert}.{suffix}"
-        if (found := _spec(file, name)) != spec:
+        if (found := file.spec(name)) != spec:
             raise ValueError(
                 f"{name} in {file.path} is {found.dtype} {found.shape}; "
                 f"it must be {spec.dtype} {spec.shape}"

@@ -12,6 +12,8 @@ from paddle_ext._dispatch import Tensor, check_tensor, dtype_name
 from paddle_ext.check.arrays import Array, for_paddle, to_array
 
 GROUP = 64
+INT2, INT25 = "weight_only_int2", "weight_only_int2.5"
+ROWS_PER_GROUP = {INT2: 16, INT25: 10}
 # Decoded row 16a + 2b + c of a group stands for the input feature 8b + 2a + c.
 _FEATURE_OF_ROW = np.arange(GROUP).reshape(8, 4, 2).transpose(1, 0, 2).reshape(-1)
 
@@ -24,6 +26,20 @@ class Packed(NamedTuple):
     code_scale: Tensor | None
     code_zp: Tensor | None
     super_scale: Tensor
+
+
+def packed_specs(k: int, n: int, algo: str, half: str) -> dict[str, tuple[list[int], str]]:
+    """The shape and dtype of each tensor that a [K, N] matrix has, in the order of a Packed."""
+    rows = k // GROUP * ROWS_PER_GROUP[algo]
+    if algo == INT25:
+        return {"zipped_weight": ([rows, n], "int16"), "super_scale": ([n], half)}
+    return {
+        "zipped_weight": ([rows, n], "uint8"),
+        "local_scale": ([-(-k // 128), n], "uint8"),
+        "code_scale": ([n], "float32"),
+        "code_zp": ([n], "float32"),
+        "super_scale": ([n], half),
+    }
 
 
 def _on_host(tensor: Tensor | None, change: Callable[[Array], Array]) -> Tensor:
@@ -110,7 +126,7 @@ def split_rows(weight: Packed, rank: int, world_size: int) -> Packed:
     zipped, local_scale = weight[:2]
     check_tensor("split_rows", "zipped_weight", zipped)
     is_int2 = dtype_name(zipped) == "uint8"
-    per_group = 16 if is_int2 else 10
+    per_group = ROWS_PER_GROUP[INT2 if is_int2 else INT25]
     share = _share("split_rows", zipped.shape[-2] * GROUP // per_group, rank, world_size)
     needed = [*zipped.shape[:-2], -(-zipped.shape[-2] // 32), zipped.shape[-1]]
     if is_int2 and (shape := list(getattr(local_scale, "shape", []))) != needed:

@@ -6,10 +6,8 @@ from collections.abc import Mapping
 
 from paddle_ext import ops, quant
 from paddle_ext._dispatch import Tensor, check_tensor
-from paddle_ext.fastdeploy.layout import Packed
+from paddle_ext.fastdeploy.layout import ROWS_PER_GROUP, Packed, packed_specs
 from paddle_ext.nn.quantized import Layout, QuantizedLinear
-
-_ROWS_PER_GROUP = {"weight_only_int2": 16, "weight_only_int2.5": 10}
 
 
 def _in_order(packed: Mapping[str, Tensor]) -> Packed:
@@ -19,7 +17,7 @@ def _in_order(packed: Mapping[str, Tensor]) -> Packed:
 class WintxLinear(QuantizedLinear):
     """x @ W + bias, from the five results of `winx_zip(W)` or a checkpoint's plain tensors."""
 
-    ALGOS, MULTIPLES, SCALE = tuple(_ROWS_PER_GROUP), (64, 16), "super_scale"
+    ALGOS, MULTIPLES, SCALE = tuple(ROWS_PER_GROUP), (64, 16), "super_scale"
 
     def __init__(
         self,
@@ -43,7 +41,7 @@ class WintxLinear(QuantizedLinear):
                 f"WintxLinear: zipped_weight has shape {list(zipped_weight.shape)}; it must be 2-D"
             )
         rows, columns = zipped_weight.shape
-        k = rows // _ROWS_PER_GROUP[algo] * 64 if in_features is None else in_features
+        k = rows // ROWS_PER_GROUP[algo] * 64 if in_features is None else in_features
         n = columns if out_features is None else out_features
         super().__init__(packed, bias, algo, group_size, k, n)
 
@@ -53,16 +51,7 @@ class WintxLinear(QuantizedLinear):
             raise ValueError(
                 f"group_size is {group_size!r}; it must be -1 or 64, as {algo} has groups of 64"
             )
-        rows = k // 64 * _ROWS_PER_GROUP[algo]
-        if algo == "weight_only_int2.5":
-            return {"zipped_weight": ([rows, n], "int16"), "super_scale": ([n], half)}
-        return {
-            "zipped_weight": ([rows, n], "uint8"),
-            "local_scale": ([-(-k // 128), n], "uint8"),
-            "code_scale": ([n], "float32"),
-            "code_zp": ([n], "float32"),
-            "super_scale": ([n], half),
-        }
+        return packed_specs(k, n, algo, half)
 
     @classmethod
     def _pack(cls, weight: Tensor, algo: str, group_size: int) -> dict[str, Tensor]:
