@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from paddle_ext.errors import SetupError, require_paddle
 
 if TYPE_CHECKING:
-    from paddle_ext import fastdeploy, functional, nn, ops, quant
+    from paddle_ext import checkpoint, fastdeploy, functional, models, nn, ops, quant
     from paddle_ext.models import (
         add_lora,
         load_lora,
@@ -27,6 +28,7 @@ __all__ = [
     "SetupError",
     "add_lora",
     "build_info",
+    "checkpoint",
     "fastdeploy",
     "functional",
     "kernel_for",
@@ -35,6 +37,7 @@ __all__ = [
     "load_lora",
     "load_quantized",
     "merge_lora",
+    "models",
     "nn",
     "ops",
     "patch",
@@ -45,16 +48,15 @@ __all__ = [
     "unpatch",
 ]
 
-_MODULES = ("fastdeploy", "functional", "nn", "ops", "quant")
 _REPORTS = ("build_info", "kernel_for", "library_path", "load")
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that the command line can say that Paddle is missing."""
-    if name not in __all__:
+    is_module = name.isidentifier() and name[0] != "_" and find_spec(f"paddle_ext.{name}")
+    if not is_module and name not in __all__:
         raise AttributeError(f"module 'paddle_ext' has no attribute {name!r}")
     require_paddle()
-    if name in _MODULES:
-        return importlib.import_module(f"paddle_ext.{name}")
-    home = "report" if name in _REPORTS else "models"
-    return getattr(importlib.import_module(f"paddle_ext.{home}"), name)
+    if is_module:
+        return import_module(f"paddle_ext.{name}")
+    return getattr(import_module(f"paddle_ext.{'report' if name in _REPORTS else 'models'}"), name)

@@ -26,6 +26,11 @@ DTYPES |= {
 # Room for 200,000 tensors. Parsed JSON takes far more memory than its text, so both are limited.
 _MAX_JSON_BYTES, _MAX_JSON_ITEMS = 32 << 20, 2 << 20
 
+_CONVERT = (
+    "We never unpickle, since that can run code. If you trust the file, load it with its framework "
+    "and save its arrays with safetensors.numpy.save_file"
+)
+
 
 class Spec(NamedTuple):
     shape: list[int]
@@ -53,6 +58,11 @@ def parse_object(text: bytes, where: str) -> dict[str, Any]:
     return value
 
 
+def _read_json(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return parse_object(file.read(_MAX_JSON_BYTES + 1), str(path))
+
+
 def _are_sizes(values: Any) -> bool:
     return (
         isinstance(values, list)
@@ -61,13 +71,23 @@ def _are_sizes(values: Any) -> bool:
     )
 
 
+def _what_is_wrong(start: bytes) -> str:
+    """With a file that is shorter than its first eight bytes say. A header starts with a brace."""
+    if start[8:] in (b"{", b""):
+        return "is cut off in its header, or is not a safetensors file"
+    if start.startswith((b"\x80", b"PK")):
+        return f"is not a safetensors file: it is a pickle, as .pdparams and .bin are. {_CONVERT}"
+    return "is not a safetensors file"
+
+
 def _read_header(path: Path) -> dict[str, Spec]:
     """The library checks a header too, but at any cost in memory, and it names no tensor."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         room = path.stat().st_size - 8 - length
         if room < 0:
-            raise ValueError(f"{path} is cut off in its header, or is not a safetensors file")
+            file.seek(0)
+            raise ValueError(f"{path} {_what_is_wrong(file.read(9))}")
         header = parse_object(file.read(min(length, _MAX_JSON_BYTES + 1)), f"the header of {path}")
     header.pop("__metadata__", None)
     specs, ends = {}, {}
@@ -97,8 +117,7 @@ def _read_header(path: Path) -> dict[str, Spec]:
 
 def _read_index(path: Path) -> dict[str, Path]:
     """Each tensor's shard. A shard may be a link, as it is in Hugging Face's cache."""
-    with path.open("rb") as file:
-        shards = parse_object(file.read(_MAX_JSON_BYTES + 1), str(path)).get("weight_map")
+    shards = _read_json(path).get("weight_map")
     if not isinstance(shards, dict):
         raise ValueError(f"{path} has no weight_map; it must be the index of a sharded checkpoint")
     found: dict[str, Path] = {}
@@ -121,6 +140,8 @@ def _entry_file(path: Path) -> Path:
             f"{path} is not a file or a folder; it must be a safetensors checkpoint"
         )
     found = [*path.glob("*.safetensors.index.json")] or [*path.glob("*.safetensors")]
+    if not found and (pickles := sorted(path.glob("*.pdparams"))):
+        raise ValueError(f"{path} holds {pickles[0].name} and no safetensors file. {_CONVERT}")
     if len(found) != 1:
         raise ValueError(
             f"{path} holds {sorted(file.name for file in found)}; "
@@ -149,14 +170,23 @@ class Checkpoint:
                 file = safe_open(shard, "np", backend="pread")  # Mapped pages would stay resident.
             except (SafetensorError, MemoryError) as error:
                 raise ValueError(f"{shard} cannot be read as safetensors ({error})") from None
-            self.metadata |= file.metadata() or {}
-            for name in specs:
+            metadata = file.metadata() or {}
+            self.metadata |= metadata
+            for name, spec in specs.items():
+                # Paddle has no uint16, and its tools store bfloat16 under that name.
+                if spec.dtype == "uint16" and metadata.get("format") != "pt":
+                    spec = spec._replace(dtype=DTYPES["BF16"])
                 if index.get(name, shard) == shard:
-                    self.specs[name], self._files[name] = specs[name], file
+                    self.specs[name], self._files[name] = spec, file
         if missing := next((name for name in index if name not in self.specs), None):
             raise ValueError(
                 f"{index[missing]} lacks the tensor {missing}, which the index puts there"
             )
+
+    def config(self) -> dict[str, Any]:
+        """The config.json beside the checkpoint, or nothing."""
+        path = self.path.with_name("config.json")
+        return _read_json(path) if path.is_file() else {}
 
     def spec(self, name: str) -> Spec:
         if name not in self.specs:
@@ -170,6 +200,6 @@ class Checkpoint:
                 f"{name} in {self.path} has {size} bytes; this machine's memory holds {memory}"
             )
         try:
-            return self._files[name].get_tensor(name)
+            return self._files[name].get_tensor(name).view(self.specs[name].dtype)
         except (SafetensorError, MemoryError, ValueError) as error:
             raise ValueError(f"{name} in {self.path} cannot be read ({error!r})") from None

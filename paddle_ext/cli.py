@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import paddle_ext
@@ -79,12 +79,30 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for success, 1 for a mismatch, and 2 when the command could not run."""
-    arguments = _parser().parse_args(argv)
+def _exit_status(command: Callable[[], int]) -> int:
     try:
         require_paddle()
-        return arguments.run(arguments)
+        return command()
     except (SetupError, ValueError, OSError, MemoryError) as error:
         print(f"paddle_ext: {error}", file=sys.stderr)
         return 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for success, 1 for a mismatch, and 2 when the command could not run."""
+    arguments = _parser().parse_args(argv)
+    return _exit_status(lambda: arguments.run(arguments))
+
+
+def setup_ops(argv: Sequence[str]) -> int:
+    """What setup_ops.py does: `build`, or with a command for setuptools, that command."""
+    if all(word.startswith("-") for word in argv):
+        return main(["build", *argv])
+
+    def package() -> int:
+        from paddle_ext.builder.distribution import run_setuptools
+
+        run_setuptools(argv, paddle_ext.__version__)
+        return 0
+
+    return _exit_status(package)

@@ -7,14 +7,21 @@ from typing import Any
 
 import paddle
 
-from paddle_ext import _amp, ops
-from paddle_ext._dispatch import Tensor, check_tensor, traceable
+from paddle_ext import ops
+from paddle_ext._runtime import amp
+from paddle_ext._runtime.compat import Tensor, cublas_allows_tf32, in_auto_cast, traceable
+from paddle_ext._runtime.dispatch import check_tensor
 from paddle_ext.ops import norm, rank
-from paddle_ext.ops.linear import _FORWARD as LINEAR
+from paddle_ext.ops.linear import LINEAR
 
 __all__ = ["layer_norm", "linear", "rank_attention", "rms_norm", "weight_only_linear"]
 
 _run_linear = LINEAR.__call__  # Python calls a bound method faster than an object.
+_NORMS = {  # Without a residual, and with one.
+    "layer_norm": (norm.LAYER_NORM, norm.ADD_LAYER_NORM),
+    "rms_norm": (norm.RMS_NORM, norm.ADD_RMS_NORM),
+}
+_EPSILON = 1e-5
 
 
 def _begin_norm_axis(op: str, x: Tensor, normalized_shape: Any) -> int:
@@ -47,56 +54,82 @@ def _flat(op: str, name: str, parameter: Tensor | None, x: Tensor, axis: int) ->
     return paddle.flatten(parameter)
 
 
+def _either(op: str, name: str, value: Any, alias: str, other: Any, default: Any = None) -> Any:
+    """An argument that Paddle takes under two names."""
+    if value is not default:
+        raise TypeError(f"{op}: {name} is given, and so is {alias}; only one of them must be")
+    return other
+
+
+def _normalize(
+    op: str,
+    x: Tensor,
+    normalized_shape: Any,
+    parameters: dict[str, Tensor],
+    epsilon: float,
+    residual: Tensor,
+    variant: str | None,
+) -> Tensor | tuple[Tensor, Tensor]:
+    axis = _begin_norm_axis(op, x, normalized_shape)
+    flat = [_flat(op, name, parameter, x, axis) for name, parameter in parameters.items()]
+    if in_auto_cast() or any(getattr(p, "dtype", x.dtype) != x.dtype for p in flat):
+        x, residual, *flat = amp.cast_for_norm(x, residual, *flat)
+    inputs = [x] if residual is None else [x, residual]
+    if axis == 0:  # The whole of x is one row, and the kernels need an axis that counts the rows.
+        inputs = [paddle.unsqueeze(tensor, 0) for tensor in inputs]
+    attrs = (epsilon, axis or 1, norm.resolve_variant(variant))
+    outputs = _NORMS[op][len(inputs) - 1]((*inputs, *flat), attrs)[: len(inputs)]
+    if axis == 0:
+        outputs = [paddle.squeeze(tensor, 0) for tensor in outputs]
+    return outputs[0] if residual is None else tuple(outputs)
+
+
 @traceable
 def layer_norm(
-    x: Tensor,
-    normalized_shape: int | Sequence[int],
+    x: Tensor = None,
+    normalized_shape: int | Sequence[int] = (),
     weight: Tensor | None = None,
     bias: Tensor | None = None,
-    epsilon: float = 1e-5,
+    epsilon: float = _EPSILON,
     name: str | None = None,
     *,
     residual: Tensor | None = None,
     variant: str | None = None,
+    input: Tensor | None = None,
+    eps: float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """Normalize the last axes of x.
+    """Normalize the last axes of x. As in Paddle, `input` means x, and `eps` means epsilon.
 
     With `residual`, normalizes x + residual and returns (out, x + residual), in one pass each way.
     """
-    axis = _begin_norm_axis("layer_norm", x, normalized_shape)
-    attrs = (epsilon, axis, norm.resolve_variant(variant))
-    weight = _flat("layer_norm", "weight", weight, x, axis)
-    bias = _flat("layer_norm", "bias", bias, x, axis)
-    if _amp.in_auto_cast():
-        x, residual, weight, bias = _amp.cast_for_norm(x, residual, weight, bias)
-    if residual is None:
-        return norm.LAYER_NORM((x, weight, bias), attrs)[0]
-    return tuple(norm.ADD_LAYER_NORM((x, residual, weight, bias), attrs)[:2])
+    if input is not None:
+        x = _either("layer_norm", "x", x, "input", input)
+    if eps is not None:
+        epsilon = _either("layer_norm", "epsilon", epsilon, "eps", eps, _EPSILON)
+    parameters = {"weight": weight, "bias": bias}
+    return _normalize("layer_norm", x, normalized_shape, parameters, epsilon, residual, variant)
 
 
 @traceable
 def rms_norm(
-    x: Tensor,
-    normalized_shape: int | Sequence[int],
+    x: Tensor = None,
+    normalized_shape: int | Sequence[int] = (),
     weight: Tensor | None = None,
-    epsilon: float = 1e-5,
+    epsilon: float = _EPSILON,
     name: str | None = None,
     *,
     residual: Tensor | None = None,
     variant: str | None = None,
+    input: Tensor | None = None,
+    eps: float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
-    """x / sqrt(mean(x^2) + epsilon) * weight, over the last axes.
-
-    With `residual`, normalizes x + residual and returns (out, x + residual).
-    """
-    axis = _begin_norm_axis("rms_norm", x, normalized_shape)
-    attrs = (epsilon, axis, norm.resolve_variant(variant))
-    weight = _flat("rms_norm", "weight", weight, x, axis)
-    if _amp.in_auto_cast():
-        x, residual, weight = _amp.cast_for_norm(x, residual, weight)
-    if residual is None:
-        return norm.RMS_NORM((x, weight), attrs)[0]
-    return tuple(norm.ADD_RMS_NORM((x, residual, weight), attrs)[:2])
+    """x / sqrt(mean(x^2) + epsilon) * weight, over the last axes. Otherwise as `layer_norm`."""
+    if input is not None:
+        x = _either("rms_norm", "x", x, "input", input)
+    if eps is not None:
+        epsilon = _either("rms_norm", "epsilon", epsilon, "eps", eps, _EPSILON)
+    parameters = {"weight": weight}
+    return _normalize("rms_norm", x, normalized_shape, parameters, epsilon, residual, variant)
 
 
 @traceable
@@ -104,9 +137,9 @@ def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, name: str | None = None
 ) -> Tensor:
     """x @ weight + bias. float32 follows Paddle's TF32 switch for cuBLAS."""
-    if _amp.in_auto_cast():
-        x, weight, bias = _amp.cast_for_matmul(x, weight, bias)
-    return _run_linear((x, weight, bias), (False, _amp.cublas_allows_tf32()))[0]
+    if in_auto_cast():
+        x, weight, bias = amp.cast_for_matmul(x, weight, bias)
+    return _run_linear((x, weight, bias), (False, cublas_allows_tf32()))[0]
 
 
 @traceable
@@ -120,7 +153,7 @@ def weight_only_linear(
     group_size: int = -1,
 ) -> Tensor:
     """As `paddle.nn.quant.weight_only_linear`. Under AMP, x and bias take the scale's dtype."""
-    x, bias = _amp.cast_like(weight_scale, x, bias)
+    x, bias = amp.cast_like(weight_scale, x, bias)
     return ops.weight_only_linear(x, weight, bias, weight_scale, weight_dtype, arch, group_size)
 
 
@@ -135,6 +168,6 @@ def rank_attention(
     allow_tf32: bool = False,
 ) -> Tensor:
     """The `out` of `ops.rank_attention`, without ever building `input_help`."""
-    x, rank_param = _amp.cast_to_float32(x, rank_param)
+    x, rank_param = amp.cast_to_float32(x, rank_param)
     inputs, attrs = (x, rank_offset, rank_param), (max_rank, 0, allow_tf32)
     return rank.OUT_ALONE(inputs, attrs, frozen=() if input_grad else ("x",))[0]

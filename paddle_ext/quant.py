@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import numbers
+from typing import Any
+
 import numpy as np
 import paddle
 
-from paddle_ext._dispatch import Op, Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, name_of_dtype, traceable
+from paddle_ext._runtime.dispatch import Op
 
 __all__ = ["convert_arch70", "weight_dequantize", "weight_quantize", "winx_zip"]
 
@@ -30,11 +34,38 @@ def weight_quantize(
     return weight, scale
 
 
+def _is_float_dtype(dtype: Any) -> bool:
+    try:
+        return "float" in name_of_dtype(dtype)
+    except (TypeError, ValueError):
+        return False
+
+
 @traceable
 def weight_dequantize(
-    x: Tensor, scale: Tensor, algo: str = "weight_only_int8", group_size: int = -1
+    x: Tensor,
+    scale: Tensor,
+    algo: str = "weight_only_int8",
+    out_dtype: Any = None,
+    group_size: int = -1,
 ) -> Tensor:
-    """The [K, N] weight that a packed one stands for, in the dtype of `scale`."""
+    """The [K, N] weight that a packed one stands for, in the dtype of `scale`.
+
+    Like Paddle 3, this accepts a float `out_dtype` and ignores it. An int in that place is the
+    group size.
+    """
+    if isinstance(out_dtype, numbers.Integral):
+        if group_size != -1:
+            raise TypeError(
+                f"weight_dequantize: out_dtype is {out_dtype} and group_size is {group_size}; "
+                "out_dtype must be a float dtype when group_size is given"
+            )
+        group_size = int(out_dtype)
+    elif out_dtype is not None and not _is_float_dtype(out_dtype):
+        raise TypeError(
+            f"weight_dequantize: out_dtype is {out_dtype!r}; it must be a float dtype, "
+            "or an int for the group_size"
+        )
     return _DEQUANTIZE((x, scale), (algo, group_size))[0]
 
 

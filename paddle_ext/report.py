@@ -6,9 +6,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import paddle
-
-from paddle_ext._native import announce, native
+from paddle_ext._runtime.compat import has_gpu
+from paddle_ext._runtime.loading import announce, native
 from paddle_ext.builder import ensure_built
 
 
@@ -57,7 +56,7 @@ def build_info() -> dict[str, Any]:
 
 
 def local_gpu() -> Gpu | None:
-    if not paddle.is_compiled_with_cuda() or paddle.device.cuda.device_count() == 0:
+    if not has_gpu():
         return None
     gpu = native().describe_gpu(0)
     return Gpu(gpu.arch, gpu.sm_count, gpu.shared_bytes)
@@ -80,4 +79,7 @@ def kernel_for(op: str, *, gpu: Gpu | None = None, **arguments: Any) -> Kernel:
     attrs = tuple(arguments.pop(name, _DEFAULTS.get(name, False)) for name in names)
     if arguments:
         raise TypeError(f"{op} has no argument {next(iter(arguments))!r}")
-    return Kernel(*found.explain(inputs, attrs, module.Gpu(*(gpu or local_gpu() or H100))))
+    launched = found.kernels(inputs, attrs, module.Gpu(*(gpu or local_gpu() or H100)))
+    # A layer's op may cast its result last, which is not the kernel that the caller asks about.
+    kernels = [Kernel(name, size) for name, size in launched if name != "convert"]
+    return kernels[-1] if kernels else Kernel("none", 0)

@@ -11,8 +11,8 @@ import paddle
 from families import FAMILIES, FEW_SMS
 from support import OpTest
 
-from paddle_ext._dispatch import dtype_name
-from paddle_ext._native import native
+from paddle_ext._runtime.dispatch import dtype_name
+from paddle_ext._runtime.loading import native
 from paddle_ext.builder.target import SOURCES
 from paddle_ext.check.arrays import to_array, tolerance
 

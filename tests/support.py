@@ -10,7 +10,8 @@ import hypothesis
 import numpy as np
 import paddle
 
-from paddle_ext._native import builtins_work_on_gpu, native
+from paddle_ext._runtime.compat import builtins_work_on_gpu
+from paddle_ext._runtime.loading import native
 from paddle_ext.check.arrays import error_in_tolerances, to_array, to_tensor
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0

@@ -4,7 +4,7 @@ import paddle
 from support import HALVES, OpTest
 
 from paddle_ext import functional, quant
-from paddle_ext._dispatch import dtype_name
+from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.check import reference, samples
 from paddle_ext.check.arrays import to_array
 

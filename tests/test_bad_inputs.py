@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import FLOATS, PADDLE_3, also_on_gpu, needs_gpu, static_program
 
 from paddle_ext import kernel_for, ops
-from paddle_ext._native import announce, native
+from paddle_ext._runtime.loading import announce, native
 from paddle_ext.check.arrays import to_array, to_tensor
 from paddle_ext.report import Gpu
 

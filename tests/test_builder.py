@@ -13,7 +13,7 @@ import pytest
 
 import paddle_ext
 from paddle_ext import SetupError
-from paddle_ext._native import native
+from paddle_ext._runtime.loading import native
 from paddle_ext.builder import Target, cache, ensure_built, toolchain
 from paddle_ext.builder.compile import _compile
 from paddle_ext.builder.recipe import MODULE_LIBRARY, OPS_LIBRARY, Unit

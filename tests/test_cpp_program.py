@@ -10,7 +10,7 @@ from pathlib import Path
 import paddle
 
 import paddle_ext
-from paddle_ext._native import native
+from paddle_ext._runtime.loading import native
 from paddle_ext.builder.toolchain import PADDLE_LIBS, find_cxx
 
 PROGRAM = r"""

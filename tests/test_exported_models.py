@@ -9,7 +9,7 @@ import paddle
 import pytest
 
 from paddle_ext import functional
-from paddle_ext._native import native
+from paddle_ext._runtime.loading import native
 
 HERE = Path(__file__).parent
 

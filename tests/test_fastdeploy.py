@@ -158,7 +158,7 @@ BY_NAME = """
 import sys, numpy, paddle
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 from paddle_ext import fastdeploy
-from paddle_ext._dispatch import _run_custom_op as run
+from paddle_ext._runtime.compat import run_custom_op as run
 from paddle_ext.check import samples
 paddle.set_device("cpu")
 for other in sys.argv[1:]:

@@ -13,7 +13,7 @@ from families import TYPICAL, VARIANTS
 from family_support import FamilyTest, declare, exact_results, for_each_family
 from support import FLOATS, also_as_sm80, also_on_gpu, static_program
 
-from paddle_ext._dispatch import dtype_name
+from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.check.arrays import for_paddle, to_array
 
 

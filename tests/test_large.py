@@ -22,7 +22,7 @@ from family_support import (
 from support import FLOATS, needs_gpu, static_program
 
 from paddle_ext import ops
-from paddle_ext._native import native
+from paddle_ext._runtime.loading import native
 from paddle_ext.check.arrays import to_array
 from paddle_ext.report import H100
 

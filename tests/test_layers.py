@@ -16,8 +16,8 @@ from support import HALVES, MODES, OpTest, also_on_gpu, static_program, to_stati
 from test_amp import forced_amp
 
 from paddle_ext import functional, nn
-from paddle_ext._dispatch import dtype_name
-from paddle_ext._native import builtins_work_on_gpu
+from paddle_ext._runtime.compat import builtins_work_on_gpu
+from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.check import samples
 from paddle_ext.check.arrays import to_array, to_tensor
 

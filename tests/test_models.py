@@ -162,7 +162,7 @@ def test_quantize_chooses_layers_and_lets_their_weights_go(x):
     model.tied = paddle.nn.Linear(40, 7)
     model.tied.weight = model.head.weight
     handle = model.mlp[0].register_forward_post_hook(lambda *_: calls.append(1))
-    old = weakref.ref(model.mlp[0])
+    old = weakref.ref(model.mlp[0].weight)
     report = paddle_ext.quantize(model, exclude="2", progress=False)
     gc.collect()
     assert list(report.replaced) == ["mlp.0"] and old() is None

@@ -9,7 +9,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 from support import also_as_sm80, also_on_gpu
 
-from paddle_ext._native import native
+from paddle_ext._runtime.loading import native
 from paddle_ext.report import H100, local_gpu
 
 

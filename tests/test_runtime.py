@@ -14,7 +14,7 @@ from family_support import FamilyTest
 from support import also_as_sm80, also_on_gpu, needs_gpu
 
 from paddle_ext import ops
-from paddle_ext._native import native
+from paddle_ext._runtime.loading import native
 from paddle_ext.check import reference
 
 PLAIN = [case for case in VARIANTS if not case.uses_autograd]

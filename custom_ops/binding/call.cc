@@ -1,3 +1,5 @@
+#include <stdexcept>
+
 #include "binding/op.h"
 
 namespace paddle_ext {
@@ -11,33 +13,45 @@ int64_t Arg::Count(int begin, int end) const {
   return count;
 }
 
+void Call::CheckKnown(std::string_view name) const {
+  if (vocabulary->count(name)) return;
+  throw std::logic_error("the op's code asks for '" + std::string(name) +
+                         "', which no op of its source file has");
+}
+
 const Arg& Call::operator[](std::string_view name) const {
   for (const auto* args : {&inputs, &outputs}) {
     for (const Arg& arg : *args) {
       if (arg.name == name) return arg;
     }
   }
+  CheckKnown(name);
   static const Arg kAbsent;
   return kAbsent;
 }
 
-bool Call::has_attr(std::string_view name) const {
-  for (const auto& attr : attrs) {
-    if (attr.first == name) return true;
+const AttrValue* Call::FindAttr(std::string_view name) const {
+  for (const auto& [key, value] : attrs) {
+    if (key == name) return &value;
   }
-  return false;
+  CheckKnown(name);
+  return nullptr;
+}
+
+Arg* Call::FindOutput(std::string_view name) {
+  for (Arg& arg : outputs) {
+    if (arg.name == name) return &arg;
+  }
+  CheckKnown(name);
+  return nullptr;
 }
 
 void Call::SetShape(std::string_view output, const Shape& shape) {
-  for (Arg& arg : outputs) {
-    if (arg.name == output) arg.shape = shape;
-  }
+  if (Arg* arg = FindOutput(output)) arg->shape = shape;
 }
 
 void Call::SetDtype(std::string_view output, Dtype dtype) {
-  for (Arg& arg : outputs) {
-    if (arg.name == output) arg.dtype = dtype;
-  }
+  if (Arg* arg = FindOutput(output)) arg->dtype = dtype;
 }
 
 void Call::ZeroOutputs() const {
@@ -49,6 +63,16 @@ int Op::InPlaceOf(size_t output) const {
     if (inputs[i].becomes == outputs.at(output)) return i;
   }
   return -1;
+}
+
+Call Op::BlankCall() const {
+  Call call{vocabulary};
+  call.inputs.reserve(inputs.size());
+  call.outputs.reserve(outputs.size());
+  call.attrs.reserve(attrs.size());
+  for (const Input& input : inputs) call.inputs.push_back({input.name, true});
+  for (const std::string& output : outputs) call.outputs.push_back({output, true});
+  return call;
 }
 
 }  // namespace paddle_ext

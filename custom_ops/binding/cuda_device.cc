@@ -3,13 +3,10 @@
 #include <algorithm>
 
 #include "binding/checks.h"
-#include "binding/memory.h"
 #include "binding/testing.h"
 
 #ifdef PADDLE_EXT_CUDA
 #include <cuda_runtime_api.h>
-
-#include "paddle/phi/api/include/api.h"
 #endif
 
 namespace paddle_ext {
@@ -21,43 +18,34 @@ void Check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
-int Read(cudaDeviceAttr attribute, int device) {
-  int value;
-  Check(cudaDeviceGetAttribute(&value, attribute, device));
-  return value;
+Gpu ReadGpu(int index) {
+  const auto read = [&](cudaDeviceAttr attribute) {
+    int value;
+    Check(cudaDeviceGetAttribute(&value, attribute, index));
+    return value;
+  };
+  return {10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
+          read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
-int ArchOf(int device) {
-  return 10 * Read(cudaDevAttrComputeCapabilityMajor, device) +
-         Read(cudaDevAttrComputeCapabilityMinor, device);
+Gpu WithinTestLimits(const Gpu& gpu) {
+  const auto at_most = [](int limit, int value) { return limit ? std::min(value, limit) : value; };
+  return {at_most(testing::arch_limit, gpu.arch), at_most(testing::sm_limit, gpu.sm_count),
+          at_most(testing::shared_limit, gpu.shared_bytes)};
 }
 
-// A tensor is the one way to it whose headers do not need cuDNN's.
-cudaStream_t CurrentStream(const phi::Place& place) {
-  return paddle::experimental::empty({1}, phi::DataType::UINT8, place).stream();
-}
-
-class CudaDevice : public Device {
+class CudaDevice : public PaddleDevice {
  public:
-  explicit CudaDevice(const phi::Place& place)
-      : place_(place), gpu_(DescribeGpu(place.GetDeviceId())), stream_(CurrentStream(place)) {
-    CheckBuiltFor(ArchOf(place.GetDeviceId()));
-    Check(cudaGetDevice(&previous_device_));
-    Check(cudaSetDevice(place.GetDeviceId()));
-  }
-
-  ~CudaDevice() override {
-    if (previous_device_ != place_.GetDeviceId()) cudaSetDevice(previous_device_);
-  }
+  CudaDevice(int index, const Gpu& gpu, cudaStream_t stream)
+      : PaddleDevice(phi::GPUPlace(index), stream), gpu_(gpu) {}
 
   const Gpu* gpu() const override { return &gpu_; }
-  CUstream_st* stream() const override { return stream_; }
 
   void Submit(const Choice& choice, const std::function<Status(const Queue&)>& launch) override {
-    paddle::Tensor workspace =
-        Allocate({Max(choice.workspace_bytes, 1)}, phi::DataType::UINT8, place_, *this);
-    const Status status = launch({gpu_, stream_, workspace.data()});
-    if (status.error) throw std::runtime_error(std::string(choice.kernel) + ": " + status.error);
+    const AllocationPtr workspace =
+        choice.workspace_bytes > 0 ? Allocate(choice.workspace_bytes) : nullptr;
+    const Status status = launch({gpu_, stream_, workspace ? workspace->ptr() : nullptr});
+    if (status.error) throw std::runtime_error(choice.kernel.text() + ": " + status.error);
   }
 
   void Fill(void* data, int byte, int64_t bytes) override {
@@ -68,21 +56,44 @@ class CudaDevice : public Device {
     Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_));
   }
 
+  // This waits, as Paddle's own transfer does: a DataLoader may refill a pinned batch once it is
+  // freed.
+  void Upload(void* to, const void* from, int64_t bytes) override {
+    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, stream_));
+    Check(cudaStreamSynchronize(stream_));
+  }
+
  private:
-  phi::Place place_;
   Gpu gpu_;
-  cudaStream_t stream_;
-  int previous_device_;
 };
 
 }  // namespace
 
-Gpu DescribeGpu(int device) {
-  const auto at_most = [](int limit, int value) { return limit ? std::min(value, limit) : value; };
-  return {at_most(testing::arch_limit, ArchOf(device)),
-          at_most(testing::sm_limit, Read(cudaDevAttrMultiProcessorCount, device)),
-          Read(cudaDevAttrMaxSharedMemoryPerBlockOptin, device)};
+int CurrentGpu() {
+  int index;
+  Check(cudaGetDevice(&index));
+  return index;
 }
+
+GpuGuard::GpuGuard(int index) : index_(index), previous_(CurrentGpu()) {
+  Check(cudaSetDevice(index));
+}
+
+GpuGuard::~GpuGuard() {
+  if (previous_ != index_) cudaSetDevice(previous_);
+}
+
+// Get the stream from a tensor, because GPUContext's header includes cuDNN's. The result depends on
+// the current GPU and not on the tensor, so one that holds nothing will do.
+CUstream_st* CurrentStream() { return paddle::Tensor().stream(); }
+
+std::unique_ptr<PaddleDevice> OpenCudaDevice(int index, CUstream_st* stream) {
+  const Gpu gpu = ReadGpu(index);
+  CheckBuiltFor(gpu.arch);
+  return std::make_unique<CudaDevice>(index, WithinTestLimits(gpu), stream);
+}
+
+Gpu DescribeGpu(int index) { return WithinTestLimits(ReadGpu(index)); }
 
 // A binary runs on its own architecture and on later ones of the same major version.
 void CheckBuiltFor(int arch) {
@@ -94,10 +105,6 @@ void CheckBuiltFor(int arch) {
          "; PADDLE_EXT_ARCHS must include ", arch, ", or be unset");
 }
 
-std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place) {
-  return std::make_unique<CudaDevice>(place);
-}
-
 #else
 
 [[noreturn]] static void RefuseGpu() {
@@ -105,9 +112,13 @@ std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place) {
          "where the GPU is visible, or with PADDLE_EXT_ARCHS set");
 }
 
+int CurrentGpu() { RefuseGpu(); }
+GpuGuard::GpuGuard(int) { RefuseGpu(); }
+GpuGuard::~GpuGuard() = default;
+CUstream_st* CurrentStream() { RefuseGpu(); }
+std::unique_ptr<PaddleDevice> OpenCudaDevice(int, CUstream_st*) { RefuseGpu(); }
 Gpu DescribeGpu(int) { RefuseGpu(); }
 void CheckBuiltFor(int) { RefuseGpu(); }
-std::unique_ptr<Device> OpenCudaDevice(const phi::Place&) { RefuseGpu(); }
 
 #endif
 

@@ -1,17 +1,34 @@
-// The bridge from Paddle's device, stream and allocator to a launcher's Queue.
+// The bridge from Paddle's device, stream and allocator to a launcher's Queue. In a library that
+// was built without CUDA, everything here refuses.
 #pragma once
 
 #include <memory>
 
-#include "binding/op.h"
-#include "paddle/phi/common/place.h"
+#include "binding/device.h"
 
 namespace paddle_ext {
 
-// Makes `place` the current device for as long as the result lives.
-std::unique_ptr<Device> OpenCudaDevice(const phi::Place& place);
+int CurrentGpu();
 
-Gpu DescribeGpu(int device);
+// Makes a GPU the current one for as long as it lives.
+class GpuGuard {
+ public:
+  explicit GpuGuard(int index);
+  GpuGuard(const GpuGuard&) = delete;
+  ~GpuGuard();
+
+ private:
+  int index_, previous_;
+};
+
+// The stream on which Paddle runs the current GPU's ops.
+CUstream_st* CurrentStream();
+
+// GPU `index` must be the current one.
+std::unique_ptr<PaddleDevice> OpenCudaDevice(int index, CUstream_st* stream);
+
+// The GPU as the plans see it, within the limits of testing.h.
+Gpu DescribeGpu(int index);
 
 // Refuses a GPU that none of the library's binaries runs on.
 void CheckBuiltFor(int arch);

@@ -1,11 +1,12 @@
 // Paddle does not tell a custom gradient which of its outputs are wanted, so an op is registered
-// once for each set of them: `layer_norm` gives every gradient, `layer_norm_for_x_bias` only two.
-// Python picks the form. Exported models hold these names.
+// once for each set of wanted gradients. We call each such registration a form of the op:
+// `layer_norm` gives every gradient, and `layer_norm_for_x_bias` only two. Python picks the form,
+// and exported models hold these names.
 #include <algorithm>
 
 #include "binding/registry.h"
 
-namespace paddle_ext {
+namespace paddle_ext::registration {
 namespace {
 
 using Names = std::vector<std::string>;
@@ -67,10 +68,11 @@ Op Refusal(const Op& op) {
 }
 
 // The gradient op of one form. It holds on to only the tensors that its gradients read.
-Op GradientOp(const Op& forward, const Backward& backward, const Names& wanted) {
-  Op op{forward.name + "_grad", {}, {}, forward.attrs, backward.steps};
+Op GradientOp(const Op& forward, const std::vector<Gradient>& gradients, const Names& wanted,
+              const std::vector<Input>& output_grads, const Steps& steps) {
+  Op op{forward.name + "_grad", {}, {}, forward.attrs, steps};
   Names saved;
-  for (const Gradient& gradient : backward.gradients) {
+  for (const Gradient& gradient : gradients) {
     if (!Has(wanted, gradient.of)) continue;
     saved.insert(saved.end(), gradient.saves.begin(), gradient.saves.end());
     op.outputs.push_back(gradient.of + "_grad");
@@ -81,7 +83,7 @@ Op GradientOp(const Op& forward, const Backward& backward, const Names& wanted) 
   for (const std::string& output : forward.outputs) {
     if (Has(saved, output)) op.inputs.push_back({output});
   }
-  op.inputs.insert(op.inputs.end(), backward.output_grads.begin(), backward.output_grads.end());
+  op.inputs.insert(op.inputs.end(), output_grads.begin(), output_grads.end());
   return op;
 }
 
@@ -93,43 +95,40 @@ Op Requiring(Op op, const std::string& form, const Names& wanted) {
   return op;
 }
 
+void AddWithoutGradient(Site& site, const std::string& name, const Op& op) {
+  const Op refusal = Refusal(op);
+  AddToTable(site, name, 0, op, op);
+  AddToTable(site, name, 1, refusal, refusal);
+}
+
 }  // namespace
 
-bool Register(const Op& op) { return Register(op.name, op); }
-
-bool Register(const std::string& form, const Op& op) {
-  const Op refusal = Refusal(op);
-  RegisterWithPaddle(form, 0, op, op);
-  RegisterWithPaddle(form, 1, refusal, refusal);
-  return true;
+void AddPlain(Site site, const std::string& name, const Op& op) {
+  AddWithoutGradient(site, name, op);
 }
 
-bool Register(const Op& forward, const Backward& backward) {
+void AddDifferentiable(Site site, const Op& forward, const std::vector<Gradient>& gradients,
+                       const std::vector<Input>& output_grads, const Steps& backward) {
   Names all;
-  for (const Gradient& gradient : backward.gradients) all.push_back(gradient.of);
+  for (const Gradient& gradient : gradients) all.push_back(gradient.of);
   ForEachForm(forward.name, all, [&](const std::string& form, const Names& wanted) {
     const Op op = Requiring(forward, form, wanted);
-    const Op gradient = GradientOp(op, backward, wanted), declared = WithPaddleNames(gradient, op);
-    const Op refusal = Refusal(declared);
-    RegisterWithPaddle(form, 0, op, op);
-    RegisterWithPaddle(form, 1, gradient, declared);
-    RegisterWithPaddle(form, 2, refusal, refusal);
+    const Op gradient = GradientOp(op, gradients, wanted, output_grads, backward);
+    const Op declared = WithPaddleNames(gradient, op), refusal = Refusal(declared);
+    AddToTable(site, form, 0, op, op);
+    AddToTable(site, form, 1, gradient, declared);
+    AddToTable(site, form, 2, refusal, refusal);
   });
-  return true;
 }
 
-// Paddle 3 cannot load an op whose name ends in _grad, so these end in _backward.
-bool RegisterCallableBackward(const Op& whole) {
-  Names all;
-  for (const std::string& output : whole.outputs) all.push_back(WithoutGrad(output));
-  ForEachForm(whole.name, all, [&](const std::string& form, const Names& wanted) {
+// Paddle 3 cannot load an op whose name ends in _grad, so these are registered as _backward.
+void AddCallableBackward(Site site, const Op& whole, const Names& gradients_of) {
+  ForEachForm(whole.name, gradients_of, [&](const std::string& form, const Names& wanted) {
     Op op = Requiring(whole, form, wanted);
     op.name = whole.name.substr(0, whole.name.rfind("_backward")) + "_grad";
-    op.outputs.clear();
     for (const std::string& name : wanted) op.outputs.push_back(name + "_grad");
-    Register(form, op);
+    AddWithoutGradient(site, form, op);
   });
-  return true;
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::registration

@@ -1,11 +1,13 @@
-// The Python module: the ops' signatures, a short path for eager calls that need no gradient, and
+// The Python module: the ops' signatures, a direct path for eager calls that need no gradient, and
 // reports of the build and of the kernel that a shape gets.
 #include <optional>
 
 #include "binding/checks.h"
 #include "binding/cuda_device.h"
+#include "binding/custom_op.h"
+#include "binding/launch.h"
 #include "binding/registry.h"
-#include "binding/run.h"
+#include "binding/tensors.h"
 #include "binding/testing.h"
 #include "common/parallel.h"
 #include "paddle/utils/pybind.h"
@@ -38,7 +40,7 @@ void CheckCount(const Op& op, const char* what, size_t came, size_t needed) {
 
 Call CallWith(const Op& op, const py::tuple& attrs) {
   CheckCount(op, "attributes", attrs.size(), op.attrs.size());
-  Call call = BlankCall(op);
+  Call call = op.BlankCall();
   for (size_t i = 0; i < op.attrs.size(); ++i) {
     call.attrs.emplace_back(op.attrs[i].name, ToAttr(op, op.attrs[i], attrs[i]));
   }
@@ -71,7 +73,7 @@ py::object RunEagerly(const Op& op, const py::tuple& inputs, const py::tuple& at
   Call call = CallWith(op, attrs);
   const std::vector<paddle::Tensor> outputs = WithOpName(op, [&] {
     const py::gil_scoped_release released;
-    return Run(op, tensors, call);
+    return RunCustomOp(op, tensors, call);
   });
   py::list results;
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -123,14 +125,9 @@ py::list Kernels(const Op& op, const Specs& inputs, const py::tuple& attrs, cons
   Call call = CallWith(op, inputs, attrs);
   py::list kernels;
   for (const Choice& choice : WithOpName(op, [&] { return Explain(op, call, gpu); })) {
-    kernels.append(py::make_tuple(choice.kernel, choice.workspace_bytes));
+    kernels.append(py::make_tuple(choice.kernel.text(), choice.workspace_bytes));
   }
   return kernels;
-}
-
-py::object LastKernel(const Op& op, const Specs& inputs, const py::tuple& attrs, const Gpu& gpu) {
-  const py::list kernels = Kernels(op, inputs, attrs, gpu);
-  return kernels.empty() ? py::make_tuple("none", 0) : py::object(kernels[kernels.size() - 1]);
 }
 
 }  // namespace
@@ -152,12 +149,14 @@ PYBIND11_MODULE(paddle_ext_native, module) {
       .def("paddle_attrs", PaddleAttrs)
       .def("check", CheckCall)
       .def("kernels", Kernels)
-      .def("explain", LastKernel);
+      .def("has",
+           [](const Op& op, const std::string& name) { return op.BlankCall()[name].present; });
 
   module.attr("OP_PREFIX") = kOpPrefix;
   module.attr("BUILD") = PADDLE_EXT_BUILD;
   module.def("find_op", FindOp, py::return_value_policy::reference);
   module.def("op_names", OpNames);
+  module.def("kernel_names", KernelName::All);
   module.def("add_fastdeploy_names", AddFastDeployNames);
   module.def("withhold", Withhold);
   module.def("release", [](const std::vector<std::string>& names, py::function load) {
@@ -168,6 +167,7 @@ PYBIND11_MODULE(paddle_ext_native, module) {
   module.def("thread_count", ThreadCount);
   module.def("limit_arch", [](int arch) { testing::arch_limit = arch; });
   module.def("limit_sms", [](int count) { testing::sm_limit = count; });
+  module.def("limit_shared_memory", [](int bytes) { testing::shared_limit = bytes; });
   module.def("poison", [](bool on) { testing::poison = on; });
 }
 

@@ -1,10 +1,11 @@
-// How an op describes itself. One description serves Paddle's kernel, shape and dtype callbacks,
-// the eager short path, and the report of which kernel a shape gets.
+// How an op describes itself. One description serves Paddle's kernel and inference callbacks, the
+// direct path for eager calls, and the report of which kernel a shape gets.
 #pragma once
 
 #include <functional>
 #include <string>
 #include <string_view>
+#include <unordered_set>
 #include <variant>
 #include <vector>
 
@@ -15,13 +16,15 @@ namespace paddle_ext {
 // In a static graph, a size that is not known yet is negative.
 using Shape = std::vector<int64_t>;
 
-// An input or output. While shapes are inferred only `shape` is set, and so for `dtype`.
+// An input or output tensor. During shape inference only `shape` is set, and during dtype inference
+// only `dtype`.
 struct Arg {
   std::string_view name;
   bool present = false;  // False for an absent input or an unwanted output.
   Shape shape;
   Dtype dtype = Dtype::kOther;
-  void* data = nullptr;  // Null exactly when not present.
+  void* data = nullptr;     // Null exactly when not present.
+  bool off_device = false;  // An input in host memory, of a call that runs on a GPU.
 
   explicit operator bool() const { return present; }
   int rank() const { return shape.size(); }
@@ -29,42 +32,54 @@ struct Arg {
   int64_t Count(int begin, int end) const;
   int64_t numel() const { return Count(0, rank()); }
   int64_t bytes() const { return numel() * SizeOf(dtype); }
+  // The number of rows, when the tensor is seen as a matrix whose columns are its last axis.
+  int64_t rows() const { return Count(0, rank() - 1); }
 };
 
 enum class AttrType { kBool, kInt, kDouble, kString };
 using AttrValue = std::variant<bool, int, double, std::string>;
 
-// Where an op's work goes: to the CPU, to a GPU, or nowhere when it is only being explained.
+// Where one call's work goes: to the CPU, to a GPU's stream, or into a list for `kernel_for`.
 class Device {
  public:
   virtual ~Device() = default;
   virtual const Gpu* gpu() const = 0;  // Null on the CPU.
-  virtual CUstream_st* stream() const { return nullptr; }
+  // Uninitialized memory for a temporary tensor, which lasts until the call ends.
+  virtual void* Scratch(int64_t bytes) = 0;
   virtual void Submit(const Choice& choice, const std::function<Status(const Queue&)>& launch) = 0;
   virtual void Fill(void* data, int byte, int64_t bytes) = 0;
   virtual void Copy(void* to, const void* from, int64_t bytes) = 0;
+  // Copies from host memory, which the caller may reuse as soon as this returns.
+  virtual void Upload(void* to, const void* from, int64_t bytes) { Copy(to, from, bytes); }
 };
 
+// The names of the inputs, outputs and attributes of all the ops that one source file registers.
+using Vocabulary = std::unordered_set<std::string_view>;
+
+// The arguments of one call of an op.
+//
+// The ops of a file share their code, so that code may ask for a name that only another of them
+// has. Such a tensor is absent, and such an attribute is zero. A name that none of them has is a
+// mistake in our code, and throws std::logic_error.
 struct Call {
+  const Vocabulary* vocabulary;
   std::vector<Arg> inputs, outputs;
   std::vector<std::pair<std::string_view, AttrValue>> attrs;
   Device* device = nullptr;
 
-  // A name that this form of the op does not have gives an absent Arg, or a zero attribute.
   const Arg& operator[](std::string_view name) const;
-  bool has_attr(std::string_view name) const;
+  bool has_attr(std::string_view name) const { return FindAttr(name); }
   template <typename T>
   T attr(std::string_view name) const {
-    for (const auto& [key, value] : attrs) {
-      if (key == name) return std::get<T>(value);
-    }
-    return T{};
+    const AttrValue* value = FindAttr(name);
+    return value ? std::get<T>(*value) : T{};
   }
 
   void SetShape(std::string_view output, const Shape& shape);
   void SetDtype(std::string_view output, Dtype dtype);
   void ZeroOutputs() const;
 
+  // Runs one kernel's argument struct on the call's device (see common/gpu.h).
   template <typename Args>
   void Execute(const Args& args) const {
     if (!device->gpu()) return RunOnCpu(args);
@@ -76,6 +91,11 @@ struct Call {
 #endif
     });
   }
+
+ private:
+  const AttrValue* FindAttr(std::string_view name) const;
+  Arg* FindOutput(std::string_view name);
+  void CheckKnown(std::string_view name) const;
 };
 
 struct Input {
@@ -104,29 +124,12 @@ struct Op {
   std::vector<std::string> outputs;
   std::vector<Attr> attrs;
   Steps steps;
+  const Vocabulary* vocabulary = nullptr;  // Set when the op is registered.
 
-  // The index of the input that an output is in place of, or -1.
+  // The index of the input that an output replaces in place, or -1.
   int InPlaceOf(size_t output) const;
+  // A call with all the inputs and outputs present, and with no shapes, dtypes or attributes yet.
+  Call BlankCall() const;
 };
-
-// A differentiable input, and the forward's inputs and outputs that its gradient reads.
-struct Gradient {
-  std::string of;
-  std::vector<std::string> saves;
-};
-
-// The gradient of a tensor `t` is named `t_grad`.
-struct Backward {
-  std::vector<Gradient> gradients;
-  std::vector<Input> output_grads;
-  Steps steps;
-};
-
-// Each returns true, so that it can initialize a static.
-bool Register(const Op& op);
-bool Register(const std::string& form, const Op& op);
-bool Register(const Op& forward, const Backward& backward);
-// For an op whose outputs are all gradients, of which the caller may want any subset.
-bool RegisterCallableBackward(const Op& op);
 
 }  // namespace paddle_ext

@@ -1,23 +1,26 @@
-// The ops as Paddle knows them: one entry for each form that `Register` makes of an Op.
+// Our ops in Paddle's table of custom ops.
 #pragma once
 
-#include "binding/op.h"
+#include "binding/register.h"
 
 namespace paddle_ext {
 
 inline constexpr std::string_view kOpPrefix = "static_op_paddle_ext_";
 
-// Registers with Paddle. `order` is 0 for the op `name` itself, 1 for its gradient and 2 for the
-// gradient of that. `declared` is `op` with Paddle's names for the inputs and outputs.
-void RegisterWithPaddle(const std::string& name, int order, const Op& op, const Op& declared);
+// Adds an op to Paddle's table, with the next of the site's slots. `order` is 0 for the op `name`
+// itself, 1 for its gradient and 2 for its second derivative. `declared` is `op` with Paddle's
+// names for the inputs and outputs.
+void AddToTable(registration::Site& site, const std::string& name, int order, const Op& op,
+                const Op& declared);
 
 // Adds FastDeploy's exact names for the two ops that it has, and returns those that no other
-// library had taken. The second form is for a C++ predictor to look up.
+// library had taken. The C function is for a C++ predictor to look up.
 std::vector<std::string> AddFastDeployNames();
 extern "C" void paddle_ext_add_fastdeploy_names();
 
-// Loading the library puts every op in Paddle's table. Withhold takes them out again. Release puts
-// some back, and runs `load` while the table holds these alone.
+// Loading the library puts every op in Paddle's table, as a C++ predictor needs. Python wants each
+// op only on its first use, so the module calls Withhold, which takes them out again. Release puts
+// some back, and calls `load`, which is Paddle's loader for this library.
 void Withhold();
 void Release(const std::vector<std::string>& names, const std::function<void()>& load);
 

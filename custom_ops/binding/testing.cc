@@ -2,7 +2,7 @@
 
 namespace paddle_ext::testing {
 
-std::atomic<int> arch_limit{0}, sm_limit{0};
+std::atomic<int> arch_limit{0}, sm_limit{0}, shared_limit{0};
 std::atomic<bool> poison{false};
 
 }  // namespace paddle_ext::testing

@@ -11,6 +11,9 @@ extern std::atomic<int> arch_limit;
 // Plan as for a GPU of this many SMs, on which small problems get the kernels of large ones.
 extern std::atomic<int> sm_limit;
 
+// Plan and launch as for a GPU that gives a block at most this much shared memory.
+extern std::atomic<int> shared_limit;
+
 // Fill new outputs and workspaces with 0xFF bytes, which are NaN in every float type.
 extern std::atomic<bool> poison;
 

@@ -99,6 +99,7 @@ inline void* Advance(const void* pointer, int64_t elements, Dtype dtype) {
 
 struct [[nodiscard]] Status {
   const char* error = nullptr;  // A string with static lifetime, or null for success.
+  bool unsupported = false;     // A library has no kernel for the call, and nothing was launched.
 };
 
 #define RETURN_IF_ERROR(expression)                                      \

@@ -72,7 +72,7 @@ Status Launch(const ColumnSum& sum, const Queue& queue) {
   }));
   if (plan.slabs == 1) return {};
   const PartialRun slabs{queue.workspace, plan.slabs, sum.width,
-                         sum.width,       sum.out,    sum.accumulate ? sum.out : nullptr};
+                         sum.width,       sum.out,    sum.accumulate};
   return Launch(PartialSums{sum.out_dtype, {slabs}}, queue);
 }
 

@@ -36,8 +36,10 @@ inline ColumnSumPlan Plan(const ColumnSum& sum, const Gpu& gpu) {
           slabs > 1 ? slabs * sum.width * SizeOf(AccumulatorOf(sum.dtype)) : 0};
 }
 
+inline const KernelName kColumnSumKernel{"column sum"};
+
 inline Choice Choose(const ColumnSum& sum, const Gpu& gpu) {
-  return {"column sum", Plan(sum, gpu).workspace_bytes};
+  return {kColumnSumKernel, Plan(sum, gpu).workspace_bytes};
 }
 
 void RunOnCpu(const ColumnSum& sum);

@@ -29,7 +29,8 @@ struct Gemm {
   bool allow_tf32 = false;
   Dtype out_dtype = dtype;  // Or float32 for 16-bit operands, without a bias.
   bool accumulate = false;  // Adds to what out holds, instead of a bias.
-  // GPU only: where to put the sums over k of b; or of a, with `sums_a`. cuBLASLt may refuse.
+  // GPU only: where to put the sums over k of b, or of a with `sums_a`. cuBLASLt has this epilogue
+  // for some sizes only, and Launch reports the others as Status::unsupported.
   void* depth_sums = nullptr;
   bool sums_a = false;
 
@@ -46,9 +47,11 @@ struct Gemm {
 
 inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;
 
+inline const KernelName kCublasKernel{"cuBLASLt"};
+
 inline Choice Choose(const Gemm& gemm, const Gpu&) {
   const int64_t row = gemm.bias && gemm.scalar_bias ? gemm.n * SizeOf(gemm.dtype) : 0;
-  return {"cuBLASLt", kGemmWorkspaceBytes + row};
+  return {kCublasKernel, kGemmWorkspaceBytes + row};
 }
 
 void RunOnCpu(const Gemm& gemm);

@@ -12,7 +12,8 @@ namespace paddle_ext {
 namespace {
 
 Status ToStatus(cublasStatus_t status) {
-  return {status == CUBLAS_STATUS_SUCCESS ? nullptr : cublasLtGetStatusString(status)};
+  if (status == CUBLAS_STATUS_SUCCESS) return {};
+  return {cublasLtGetStatusString(status), status == CUBLAS_STATUS_NOT_SUPPORTED};
 }
 
 // One handle a device. It holds no stream and no workspace, so threads can share it.
@@ -106,7 +107,7 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue,
   int found = 0;
   RETURN_IF_ERROR(ToStatus(cublasLtMatmulAlgoGetHeuristic(handle, &product, &b, &a, &out, &out,
                                                           &limits, 1, &best, &found)));
-  if (found == 0) return {"cuBLASLt has no kernel for matrices of these sizes"};
+  if (found == 0) return {"cuBLASLt has no kernel for matrices of these sizes", true};
 
   return DispatchWide(AccumulatorOf(gemm.dtype), [&](auto type) {
     const decltype(type) alpha = 1, beta = onto_out;

@@ -1,4 +1,5 @@
-// What a launcher is given besides its arguments. Needs no CUDA header, so plans build anywhere.
+// What a launcher is given besides its arguments. This file includes no CUDA header, so the code
+// that chooses kernels also builds, and is tested, on a machine without a GPU.
 //
 // An op's argument struct comes with three overloads:
 //   void RunOnCpu(const Args&);
@@ -6,6 +7,9 @@
 //   Status Launch(const Args&, const Queue&);    neither allocates nor synchronizes
 // Tensors are dense, and on the GPU they start on a 16-byte boundary.
 #pragma once
+
+#include <string>
+#include <vector>
 
 #include "common/base.h"
 
@@ -19,24 +23,45 @@ inline constexpr int kVectorBytes = 16;
 struct Gpu {
   int arch;  // 80 for sm_80.
   int sm_count;
-  int shared_bytes;  // The most that one block may have.
+  int shared_bytes;  // The most shared memory that one block may have.
 
   // What is left beside a kernel's static shared memory.
-  int dynamic_shared_bytes() const { return shared_bytes - 5 * 1024; }
+  constexpr int dynamic_shared_bytes() const { return shared_bytes - 5 * 1024; }
+
+  // How many blocks with this much shared memory fit on one SM. The driver reserves 1 KiB for each.
+  constexpr int BlocksPerSm(int bytes) const { return (shared_bytes + 1024) / (bytes + 1024); }
 };
 
+// sm_86, sm_89 and sm_120 have the least shared memory of the GPUs that we support.
+inline constexpr Gpu kSmallestGpu{86, 1, 99 * 1024};
+
+// What `kernel_for` calls a kernel. Define each as a global, which adds it to All().
+class KernelName {
+ public:
+  explicit KernelName(std::string text) : text_(std::move(text)) { All().push_back(text_); }
+  KernelName(const KernelName&) = delete;
+
+  const std::string& text() const { return text_; }
+  static std::vector<std::string>& All();
+
+ private:
+  std::string text_;
+};
+
+// The kernel that a call gets, and the workspace that it needs.
 struct Choice {
-  const char* kernel;
+  const KernelName& kernel;
   int64_t workspace_bytes = 0;
 };
 
+// Where a launcher puts its kernels.
 struct Queue {
   Gpu gpu;
   CUstream_st* stream;
   void* workspace;  // Choice::workspace_bytes of uninitialized memory.
 };
 
-// Lays arrays out in a workspace. Without one it only measures them.
+// Lays arrays out in a workspace. Without a workspace, it only adds up their sizes.
 class Arena {
  public:
   explicit Arena(void* workspace = nullptr) : base_(reinterpret_cast<uintptr_t>(workspace)) {}

@@ -5,17 +5,16 @@
 
 namespace paddle_ext {
 
-// out[i] = the sum over r < count of partials[r * stride + i], plus addend[i % period].
+// out[i] = the sum over r < count of partials[r * stride + i].
 // A run whose `out` is null is skipped.
 struct PartialRun {
   const void* partials;
   int64_t count, stride, width;
   void* out;
-  const void* addend = nullptr;  // A bias; or out itself, to accumulate.
-  int64_t period = width;
+  bool accumulate = false;  // Adds to what out holds.
 };
 
-// `dtype` is that of the outs and addends, and the partials have its accumulator's.
+// `dtype` is that of the outs, and the partials have its accumulator's.
 struct PartialSums {
   Dtype dtype;
   PartialRun runs[2];

@@ -11,7 +11,7 @@
 #include "layer_norm/team.cuh"
 #include "layer_norm/window.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 namespace {
 
 template <typename T, bool kRagged, int N = kVectorSize<T>>
@@ -211,4 +211,4 @@ Status LaunchFast(const LayerNormGrad& norm, const Queue& queue) {
   return AddPartials(norm, queue.workspace, plan.clusters, queue);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

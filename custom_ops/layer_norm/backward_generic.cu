@@ -5,7 +5,7 @@
 // parameter sums, one partial row for each slab. Rows go in batches, which bounds the workspace.
 #include "layer_norm/team.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 namespace {
 
 template <typename T, int N>
@@ -109,4 +109,4 @@ Status LaunchGeneric(const LayerNormGrad& norm, const Queue& queue) {
   return AddPartials(norm, plan.partials, plan.slabs, queue);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

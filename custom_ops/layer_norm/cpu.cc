@@ -7,7 +7,7 @@
 #include "common/parallel.h"
 #include "layer_norm/layer_norm.h"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 namespace {
 
 template <typename T>
@@ -134,4 +134,4 @@ void RunOnCpu(const LayerNormGrad& norm) {
   DispatchFloat(norm.dtype, [&](auto type) { Backward<decltype(type)>(norm); });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

@@ -7,7 +7,7 @@
 #include "layer_norm/team.cuh"
 #include "layer_norm/window.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 namespace {
 
 // One thread's view of its team's row. P is the type of the parameters, and Index of a column.
@@ -166,4 +166,4 @@ Status LaunchGeneric(const LayerNorm& norm, const Queue& queue) {
   return LaunchForward(norm, PlanGenericRows(norm, queue.gpu), false, queue);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

@@ -13,7 +13,7 @@
 
 #include "common/gpu.h"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 
 // kFast keeps a row on chip and reads it once. kGeneric reads it twice and takes any width.
 enum class NormVariant { kAuto, kFast, kGeneric };
@@ -104,4 +104,4 @@ inline Status Launch(const LayerNormGrad& norm, const Queue& queue) {
   return UsesFast(norm, queue.gpu) ? LaunchFast(norm, queue) : LaunchGeneric(norm, queue);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

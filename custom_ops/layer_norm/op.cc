@@ -1,9 +1,10 @@
 // layer_norm and rms_norm, each also with a residual, and their gradients. The ops differ only in
 // which arguments they have, so they share one set of steps.
 #include "binding/checks.h"
+#include "binding/register.h"
 #include "layer_norm/layer_norm.h"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 namespace {
 
 // The tensor that was normalized, as a gradient sees it.
@@ -113,33 +114,45 @@ const std::vector<Attr> kAttrs = {{"epsilon", AttrType::kDouble},
                                   {"begin_norm_axis", AttrType::kInt},
                                   {"variant", AttrType::kString}};
 
-// Every input is differentiable, and every gradient reads the same tensors.
-bool RegisterNorm(const char* name, std::vector<Input> inputs, std::vector<std::string> outputs) {
-  const bool adds = outputs[1] == "sum";
-  Backward backward{{}, {{"out_grad"}}, {InferShapes, InferDtypes, RunBackward}};
-  if (adds) backward.output_grads = {Optional("out_grad"), Optional("sum_grad")};
-  for (const Input& input : inputs) {
-    backward.gradients.push_back(
-        {input.name, {adds ? "sum" : "x", "scale", "bias", "mean", "variance"}});
+constexpr Steps kForwardSteps{InferShapes, InferDtypes, RunForward};
+const Input kScale = Optional("scale"), kBias = Optional("bias");
+
+const Op kLayerNorm{
+    "layer_norm", {{"x"}, kScale, kBias}, {"out", "mean", "variance"}, kAttrs, kForwardSteps};
+const Op kAddLayerNorm{"add_layer_norm",
+                       {{"x"}, {"residual"}, kScale, kBias},
+                       {"out", "sum", "mean", "variance"},
+                       kAttrs,
+                       kForwardSteps};
+const Op kRmsNorm{"rms_norm", {{"x"}, kScale}, {"out", "variance"}, kAttrs, kForwardSteps};
+const Op kAddRmsNorm{"add_rms_norm",
+                     {{"x"}, {"residual"}, kScale},
+                     {"out", "sum", "variance"},
+                     kAttrs,
+                     kForwardSteps};
+const Op kBackward{"layer_norm_backward",
+                   {{"x"}, kScale, kBias, {"mean"}, {"variance"}, {"out_grad"}},
+                   {},
+                   {kAttrs[0], kAttrs[1], kAttrs[2], {"variance_is_rstd", AttrType::kBool}},
+                   {InferShapes, InferDtypes, RunBackward}};
+
+// All kCount inputs are differentiable, and every gradient reads the same tensors.
+template <const Op& kOp, int kCount>
+bool RegisterNorm() {
+  const bool adds = kOp.outputs[1] == "sum";
+  Gradient gradients[kCount];
+  for (int i = 0; i < kCount; ++i) {
+    gradients[i] = {kOp.inputs.at(i).name,
+                    {adds ? "sum" : "x", "scale", "bias", "mean", "variance"}};
   }
-  return Register({name, inputs, outputs, kAttrs, {InferShapes, InferDtypes, RunForward}},
-                  backward);
+  const std::vector<Input> both = {Optional("out_grad"), Optional("sum_grad")},
+                           one = {{"out_grad"}};
+  return RegisterDifferentiable<kOp>(gradients, adds ? both : one, kBackward.steps);
 }
 
-const bool kRegistered[] = {
-    RegisterNorm("layer_norm", {{"x"}, Optional("scale"), Optional("bias")},
-                 {"out", "mean", "variance"}),
-    RegisterNorm("add_layer_norm", {{"x"}, {"residual"}, Optional("scale"), Optional("bias")},
-                 {"out", "sum", "mean", "variance"}),
-    RegisterNorm("rms_norm", {{"x"}, Optional("scale")}, {"out", "variance"}),
-    RegisterNorm("add_rms_norm", {{"x"}, {"residual"}, Optional("scale")},
-                 {"out", "sum", "variance"}),
-    RegisterCallableBackward(
-        {"layer_norm_backward",
-         {{"x"}, Optional("scale"), Optional("bias"), {"mean"}, {"variance"}, {"out_grad"}},
-         {"x_grad", "scale_grad", "bias_grad"},
-         {kAttrs[0], kAttrs[1], kAttrs[2], {"variance_is_rstd", AttrType::kBool}},
-         {InferShapes, InferDtypes, RunBackward}})};
+const bool kRegistered[] = {RegisterNorm<kLayerNorm, 3>(), RegisterNorm<kAddLayerNorm, 4>(),
+                            RegisterNorm<kRmsNorm, 2>(), RegisterNorm<kAddRmsNorm, 3>(),
+                            RegisterCallableBackward<kBackward>({"x", "scale", "bias"})};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

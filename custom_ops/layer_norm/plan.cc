@@ -1,8 +1,10 @@
 // How rows are shared out among threads, blocks and clusters. Pure functions of sizes and the GPU.
 #include "layer_norm/layer_norm.h"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 namespace {
+
+const KernelName kFastKernel{"fast"}, kClusterKernel{"fast, cluster"}, kGenericKernel{"generic"};
 
 int VectorSize(const NormProblem& norm) { return kVectorBytes / SizeOf(norm.dtype); }
 bool IsRagged(const NormProblem& norm) { return norm.width % VectorSize(norm) != 0; }
@@ -61,18 +63,18 @@ GenericBackwardPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena
 }
 
 Choice Choose(const LayerNorm& norm, const Gpu& gpu) {
-  if (!UsesFast(norm, gpu)) return {"generic"};
-  return {PlanFast(norm, gpu).cluster > 1 ? "fast, cluster" : "fast"};
+  if (!UsesFast(norm, gpu)) return {kGenericKernel};
+  return {PlanFast(norm, gpu).cluster > 1 ? kClusterKernel : kFastKernel};
 }
 
 Choice Choose(const LayerNormGrad& norm, const Gpu& gpu) {
   if (UsesFast(norm, gpu)) {
     const FastBackwardPlan plan = PlanFast(norm, gpu);
-    return {plan.cluster > 1 ? "fast, cluster" : "fast", PartialBytes(norm, plan.clusters)};
+    return {plan.cluster > 1 ? kClusterKernel : kFastKernel, PartialBytes(norm, plan.clusters)};
   }
   Arena arena;
   PlanGeneric(norm, gpu, arena);
-  return {"generic", arena.bytes()};
+  return {kGenericKernel, arena.bytes()};
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

@@ -7,7 +7,7 @@
 #include "common/vector.cuh"
 #include "layer_norm/layer_norm.h"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 
 template <typename A>
 struct alignas(2 * sizeof(A)) Pair {
@@ -139,4 +139,4 @@ DEVICE A RstdOf(const LayerNormGrad& norm, A variance) {
   return norm.variance_is_rstd ? variance : rsqrt(variance + static_cast<A>(norm.epsilon));
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

@@ -4,7 +4,7 @@
 
 #include "common/vector.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::layer_norm {
 
 template <typename T, bool kRagged>
 DEVICE int ShiftOfRow(int64_t row, int64_t width) {
@@ -65,4 +65,4 @@ auto DispatchRagged(int64_t width, Body body) {
   return DispatchBool(width % kVectorSize<T> != 0, body);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::layer_norm

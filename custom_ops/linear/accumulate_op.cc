@@ -1,8 +1,9 @@
 // linear_param_grad_add: the weight and bias gradients, added in place to the accumulators given.
 #include "binding/checks.h"
+#include "binding/register.h"
 #include "linear/linear.h"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 namespace {
 
 void InferShapes(Call& call) {
@@ -32,7 +33,7 @@ void InferDtypes(Call& call) {
 
 void Run(const Call& call) {
   const Arg &x = call["x"], &dout = call["dout"], &out = call["dweight_out"];
-  const int64_t m = x.Count(0, x.rank() - 1), k = out.shape[0], n = out.shape[1];
+  const int64_t m = x.rows(), k = out.shape[0], n = out.shape[1];
   Gemm weight{x.dtype, k, n, m, {x.data, k, true}, {dout.data, n}, out.data, n};
   weight.out_dtype = out.dtype;
   weight.accumulate = call["dweight"].present;
@@ -41,25 +42,31 @@ void Run(const Call& call) {
       {x.dtype, m, n, dout.data, call["dbias_out"].data, out.dtype, call["dbias"].present}});
 }
 
-// Paddle's in-place outputs cannot well be optional, so the name says what becomes of each
-// gradient: linear_param_add_weight_set_bias adds to dweight and returns a new bias gradient.
-// (Paddle 3 takes any name with _grad in it for a gradient op's.)
-const bool kRegistered = [] {
-  for (const std::string weight : {"set", "add"}) {
-    for (const std::string bias : {"no", "set", "add"}) {
-      Op op{"linear_param_grad_add",
-            {{"x"}, {"dout"}},
-            {"dweight_out"},
-            {{"multi_precision", AttrType::kBool}},
-            {InferShapes, InferDtypes, Run}};
-      if (bias != "no") op.outputs.push_back("dbias_out");
-      if (weight == "add") op.inputs.push_back({"dweight", false, "dweight_out"});
-      if (bias == "add") op.inputs.push_back({"dbias", false, "dbias_out"});
-      Register("linear_param_" + weight + "_weight_" + bias + "_bias", op);
-    }
-  }
-  return true;
-}();
+enum Result { kNone, kSet, kAdd };
+
+Op MakeOp(Result weight, Result bias) {
+  Op op{"linear_param_grad_add",
+        {{"x"}, {"dout"}},
+        {"dweight_out"},
+        {{"multi_precision", AttrType::kBool}},
+        {InferShapes, InferDtypes, Run}};
+  if (bias != kNone) op.outputs.push_back("dbias_out");
+  if (weight == kAdd) op.inputs.push_back({"dweight", false, "dweight_out"});
+  if (bias == kAdd) op.inputs.push_back({"dbias", false, "dbias_out"});
+  return op;
+}
+
+const Op kSetNone = MakeOp(kSet, kNone), kSetSet = MakeOp(kSet, kSet), kSetAdd = MakeOp(kSet, kAdd),
+         kAddNone = MakeOp(kAdd, kNone), kAddSet = MakeOp(kAdd, kSet), kAddAdd = MakeOp(kAdd, kAdd);
+
+// Paddle's in-place outputs cannot be optional, so the registered name says what becomes of each
+// gradient. It leaves out "_grad", because Paddle 3 takes any such name for a gradient op's.
+const bool kRegistered[] = {Register<kSetNone>("linear_param_set_weight_no_bias"),
+                            Register<kSetSet>("linear_param_set_weight_set_bias"),
+                            Register<kSetAdd>("linear_param_set_weight_add_bias"),
+                            Register<kAddNone>("linear_param_add_weight_no_bias"),
+                            Register<kAddSet>("linear_param_add_weight_set_bias"),
+                            Register<kAddAdd>("linear_param_add_weight_add_bias")};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

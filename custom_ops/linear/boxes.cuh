@@ -7,7 +7,7 @@
 #include "common/wgmma.cuh"
 #include "linear/plan.h"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 
 struct alignas(1024) Box {
   uint8_t bytes[kBoxSide * 128];
@@ -73,4 +73,4 @@ DEVICE void StoreWeightSums(const float (&acc)[kCount], const LinearGrad& linear
   }
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

@@ -1,6 +1,6 @@
 #include "linear/linear.h"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 
 void RunOnCpu(const Linear& linear) { RunOnCpu(linear.Out()); }
 
@@ -15,4 +15,4 @@ void RunOnCpu(const LinearParamGrad& grad) {
   RunOnCpu(grad.weight);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

@@ -1,7 +1,7 @@
 #include "common/partial_sums.h"
 #include "linear/plan.h"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 namespace {
 
 Status LaunchFused(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue) {
@@ -31,7 +31,7 @@ Status Launch(const LinearGrad& linear, const Queue& queue) {
     Gemm both = linear.WeightGrad();
     both.depth_sums = linear.bias_grad;
     both.sums_a = linear.transpose_weight;
-    if (!Launch(both, queue).error) return {};
+    if (const Status status = Launch(both, queue); !status.unsupported) return status;
   }
   // Between the products, the sum finds some of out_grad in L2 and leaves some there.
   if (linear.bias_grad) RETURN_IF_ERROR(Launch(linear.BiasGrad(), queue));
@@ -43,4 +43,4 @@ Status Launch(const LinearParamGrad& grad, const Queue& queue) {
   return Launch(grad.weight, queue);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

@@ -6,7 +6,7 @@
 #include "common/column_sum.h"
 #include "common/gemm.h"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 
 struct LinearProblem {
   Dtype dtype;
@@ -71,4 +71,4 @@ Status Launch(const Linear& linear, const Queue& queue);
 Status Launch(const LinearGrad& linear, const Queue& queue);
 Status Launch(const LinearParamGrad& grad, const Queue& queue);
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

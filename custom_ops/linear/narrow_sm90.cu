@@ -7,7 +7,7 @@
 // the columns of out_grad; the blocks along k take the steps in turn for that.
 #include "linear/boxes.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 namespace {
 
 constexpr int kThreads = kNarrowTile / kBoxSide * kWarpgroup;
@@ -151,4 +151,4 @@ Status LaunchNarrow(const LinearGrad& linear, const LinearPlan& plan, const Queu
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

@@ -1,8 +1,9 @@
 // linear_v2 and its gradient.
 #include "binding/checks.h"
+#include "binding/register.h"
 #include "linear/linear.h"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 namespace {
 
 // A gradient op is given input and weight only where it reads them, so K and N come from whichever
@@ -47,7 +48,7 @@ void InferDtypes(Call& call) {
 LinearProblem ProblemOf(const Call& call, const Arg& out) {
   const auto [k, n] = SizesOf(call);
   return {out.dtype,
-          out.Count(0, out.rank() - 1),
+          out.rows(),
           k,
           n,
           call.attr<bool>("transpose_weight"),
@@ -70,22 +71,22 @@ void RunBackward(const Call& call) {
 
 const std::vector<Attr> kAttrs = {{"transpose_weight", AttrType::kBool},
                                   {"allow_tf32", AttrType::kBool}};
-constexpr Steps kBackward{InferShapes, InferDtypes, RunBackward};
 
-const bool kRegistered[] = {
-    Register({"linear_v2",
-              {{"input"}, {"weight"}, Optional("bias")},
-              {"out"},
-              kAttrs,
-              {InferShapes, InferDtypes, RunForward}},
-             {{{"input", {"weight"}}, {"weight", {"input"}}, {"bias", {"bias"}}},
-              {{"out_grad"}},
-              kBackward}),
-    RegisterCallableBackward({"linear_v2_backward",
-                              {{"input"}, {"weight"}, Optional("bias"), {"out_grad"}},
-                              {"input_grad", "weight_grad", "bias_grad"},
-                              kAttrs,
-                              kBackward})};
+const Op kForward{"linear_v2",
+                  {{"input"}, {"weight"}, Optional("bias")},
+                  {"out"},
+                  kAttrs,
+                  {InferShapes, InferDtypes, RunForward}};
+const Op kBackward{"linear_v2_backward",
+                   {{"input"}, {"weight"}, Optional("bias"), {"out_grad"}},
+                   {},
+                   kAttrs,
+                   {InferShapes, InferDtypes, RunBackward}};
+
+const bool kRegistered[] = {RegisterDifferentiable<kForward>(
+                                {{"input", {"weight"}}, {"weight", {"input"}}, {"bias", {"bias"}}},
+                                {{"out_grad"}}, kBackward.steps),
+                            RegisterCallableBackward<kBackward>({"input", "weight", "bias"})};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

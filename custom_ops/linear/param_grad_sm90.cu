@@ -6,7 +6,7 @@
 // columns of out_grad; the blocks along k take the steps in turn for that.
 #include "linear/boxes.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 namespace {
 
 constexpr int kBoxes = kParamTile / kBoxSide, kStages = 4;
@@ -106,4 +106,4 @@ Status LaunchParamGrad(const LinearGrad& linear, const LinearPlan& plan, const Q
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

@@ -1,12 +1,16 @@
 #include "linear/plan.h"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 namespace {
+
+const KernelName kStepsKernel{"cuBLASLt, column sum"}, kNarrowKernel{"one pass, wgmma"},
+    kParamGradKernel{"cuBLASLt, weight and bias in one pass"},
+    kEpilogueKernel{"cuBLASLt with a bias epilogue"};
 
 Choice ChooseSteps(bool multiplies, const ColumnSum& bias, const Gpu& gpu) {
   const int64_t sums = bias.out ? Plan(bias, gpu).workspace_bytes : 0;
-  if (!multiplies) return {"column sum", sums};
-  return {bias.out ? "cuBLASLt, column sum" : "cuBLASLt", Max(sums, kGemmWorkspaceBytes)};
+  if (!multiplies) return {kColumnSumKernel, sums};
+  return {bias.out ? kStepsKernel : kCublasKernel, Max(sums, kGemmWorkspaceBytes)};
 }
 
 // TMA needs rows of whole 16-byte vectors, and counts rows in 32 bits.
@@ -54,11 +58,11 @@ Choice Choose(const LinearGrad& linear, const Gpu& gpu) {
   Arena arena;
   switch (Plan(linear, gpu, arena).kernel) {
     case LinearKernel::kNarrow:
-      return {"one pass, wgmma", arena.bytes()};
+      return {kNarrowKernel, arena.bytes()};
     case LinearKernel::kParamGrad:
-      return {"cuBLASLt, weight and bias in one pass", Max(arena.bytes(), kGemmWorkspaceBytes)};
+      return {kParamGradKernel, Max(arena.bytes(), kGemmWorkspaceBytes)};
     case LinearKernel::kEpilogue:
-      return {"cuBLASLt with a bias epilogue", kGemmWorkspaceBytes};
+      return {kEpilogueKernel, kGemmWorkspaceBytes};
     default:
       return ChooseSteps(linear.input_grad || linear.weight_grad, linear.BiasGrad(), gpu);
   }
@@ -68,4 +72,4 @@ Choice Choose(const LinearParamGrad& grad, const Gpu& gpu) {
   return ChooseSteps(true, grad.bias, gpu);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

@@ -3,7 +3,7 @@
 
 #include "linear/linear.h"
 
-namespace paddle_ext {
+namespace paddle_ext::linear {
 
 inline constexpr int kBoxSide = 64;
 inline constexpr int kNarrowTile = 128, kNarrowWidth = 256, kParamTile = 192;
@@ -31,4 +31,4 @@ LinearPlan Plan(const LinearGrad& linear, const Gpu& gpu, Arena& arena);
 Status LaunchNarrow(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue);
 Status LaunchParamGrad(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue);
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::linear

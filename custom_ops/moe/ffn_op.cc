@@ -1,11 +1,17 @@
-// moe_expert_ffn_wint2, with FastDeploy's names.
+// moe_expert_ffn_wint2 and moe_expert_ffn, with FastDeploy's names. They differ only in how they
+// read a layer's weight.
 #include "binding/checks.h"
-#include "moe/moe.h"
+#include "binding/register.h"
+#include "moe/ffn.h"
+#include "weight_only/weight_only.h"
+#include "wintx/wintx.h"
 
-namespace paddle_ext {
+namespace paddle_ext::moe {
 namespace {
 
-constexpr const char *kLayers[] = {"up_gate_proj", "down_proj"},
+using quantized_gemm::WeightSizes;
+
+constexpr const char *kUpGate = "up_gate_proj", *kDown = "down_proj",
                      *kCounts = "tokens_expert_prefix_sum";
 
 // One of a layer's tensors. Upstream declares the scales optional, and needs them all.
@@ -15,118 +21,187 @@ const Arg& Of(const Call& call, const char* layer, const char* suffix) {
   return call[name];
 }
 
-void CheckLayer(const Call& call, const char* layer, int64_t experts, int64_t k, int64_t n) {
-  CheckShape(Of(call, layer, "_weight"), {experts, Scaled(k, 1, 4), n},
-             layer == kLayers[0] ? "[E, H / 4, 2 * I]" : "[E, I / 4, H]");
-  CheckShape(Of(call, layer, "_local_scale"), {experts, Scaled(k, 1, 128), n},
-             "a nibble for each group of 64 rows");
-  for (const char* suffix : {"_scale", "_code_scale", "_code_zp"}) {
-    CheckShape(Of(call, layer, suffix), {experts, n}, "one for each column");
+struct Int2Weights {
+  static const char* ShapeOf(const Call&, const char* layer) {
+    return layer == kUpGate ? "[E, H / 4, 2 * I]" : "[E, I / 4, H]";
   }
-}
 
+  static WeightSizes Sizes(const Call&, const Arg& weight) {
+    return {Scaled(weight.shape[1], 4), weight.shape[2]};
+  }
+
+  static void CheckShapes(const Call& call, const char* layer, int64_t experts, WeightSizes sizes) {
+    const auto [k, n] = sizes;
+    CheckShape(Of(call, layer, "_weight"), {experts, Scaled(k, 1, 4), n}, ShapeOf(call, layer));
+    CheckShape(Of(call, layer, "_local_scale"), {experts, Scaled(k, 1, 128), n},
+               "a nibble for each group of 64 rows");
+    for (const char* suffix : {"_code_scale", "_code_zp"}) {
+      CheckShape(Of(call, layer, suffix), {experts, n}, "one for each column");
+    }
+  }
+
+  static void CheckDtypes(const Call& call, const char* layer) {
+    CheckDtype(Of(call, layer, "_weight"), {Dtype::kUInt8});
+    CheckDtype(Of(call, layer, "_local_scale"), {Dtype::kUInt8});
+    CheckDtype(Of(call, layer, "_code_scale"), {Dtype::kFloat32});
+    CheckDtype(Of(call, layer, "_code_zp"), {Dtype::kFloat32});
+  }
+
+  static wintx::InterleavedInt2 Read(const Call& call, const char* layer) {
+    const Arg &weight = Of(call, layer, "_weight"), &scale = Of(call, layer, "_scale");
+    const int64_t groups = Sizes(call, weight).k / wintx::kWintxGroup;
+    return {{wintx::WintxFormat::kInt2, scale.dtype, weight.shape[0], groups, weight.shape[2],
+             RoundUp(groups, 2), weight.data,
+             static_cast<const uint8_t*>(Of(call, layer, "_local_scale").data),
+             static_cast<const float*>(Of(call, layer, "_code_scale").data),
+             static_cast<const float*>(Of(call, layer, "_code_zp").data), scale.data}};
+  }
+
+  template <typename Body>
+  static void Visit(const Call& call, Body body) {
+    body(Read(call, kUpGate), Read(call, kDown));
+  }
+};
+
+struct WeightOnlyWeights {
+  static int Bits(const Call& call) {
+    return 8 >> CheckOption(call, "quant_method", {"weight_only_int8", "weight_only_int4"});
+  }
+
+  static const char* ShapeOf(const Call& call, const char* layer) {
+    if (Bits(call) == 8) return layer == kUpGate ? "[E, 2 * I, H]" : "[E, H, I]";
+    return layer == kUpGate ? "[E, I, H]" : "[E, H / 2, I]";
+  }
+
+  static WeightSizes Sizes(const Call& call, const Arg& weight) {
+    return {weight.shape[2], Scaled(weight.shape[1], 8 / Bits(call))};
+  }
+
+  static void CheckShapes(const Call& call, const char* layer, int64_t experts, WeightSizes sizes) {
+    CheckShape(Of(call, layer, "_weight"), {experts, Scaled(sizes.n, Bits(call), 8), sizes.k},
+               ShapeOf(call, layer));
+  }
+
+  static void CheckDtypes(const Call& call, const char* layer) {
+    CheckDtype(Of(call, layer, "_weight"), {Dtype::kInt8});
+  }
+
+  static weight_only::PackedWeight Read(const Call& call, const char* layer) {
+    const Arg &weight = Of(call, layer, "_weight"), &scale = Of(call, layer, "_scale");
+    const auto [k, n] = Sizes(call, weight);
+    return {scale.dtype, Bits(call),     -1, k, n, static_cast<uint8_t*>(weight.data),
+            scale.data,  weight.shape[0]};
+  }
+
+  template <typename Body>
+  static void Visit(const Call& call, Body body) {
+    weight_only::VisitFormat(Read(call, kUpGate), [&](auto up_gate) {
+      body(up_gate, decltype(up_gate){Read(call, kDown)});
+    });
+  }
+};
+
+template <typename Weights>
 void InferShapes(Call& call) {
   const Arg &x = call["permute_input"], &up_gate = call["up_gate_proj_weight"];
   const bool low_latency = call.attr<bool>("used_in_ep_low_latency");
   CheckRank(x, 2 + low_latency, low_latency ? "[E, max_tokens, H]" : "[rows, H]");
-  CheckRank(up_gate, 3, "[E, H / 4, 2 * I]");
-  const int64_t experts = up_gate.shape[0], hidden = Scaled(up_gate.shape[1], 4),
-                both = up_gate.shape[2];
+  CheckRank(up_gate, 3, Weights::ShapeOf(call, kUpGate));
+  const int64_t experts = up_gate.shape[0];
+  const auto [hidden, both] = Weights::Sizes(call, up_gate);
   if ((hidden > 0 && hidden % 64 != 0) || (both > 0 && both % 128 != 0)) {
-    Refuse("up_gate_proj_weight has shape ", up_gate.shape,
-           "; it must be [E, H / 4, 2 * I], with H and I multiples of 64");
+    Refuse("up_gate_proj_weight has shape ", up_gate.shape, "; it must be ",
+           Weights::ShapeOf(call, kUpGate), ", with H and I multiples of 64");
   }
   CheckShape(x, low_latency ? Shape{experts, x.shape[1], hidden} : Shape{x.shape[0], hidden},
              "to fit up_gate_proj_weight");
   CheckShape(call[kCounts], {experts}, "one for each expert");
   CheckShape(call["up_gate_proj_bias"], {experts, both}, "[E, 2 * I]");
-  CheckLayer(call, kLayers[0], experts, hidden, both);
-  CheckLayer(call, kLayers[1], experts, Scaled(both, 1, 2), hidden);
+  const auto check_layer = [&](const char* layer, WeightSizes sizes) {
+    Weights::CheckShapes(call, layer, experts, sizes);
+    CheckShape(Of(call, layer, "_scale"), {experts, sizes.n}, "one for each column");
+  };
+  check_layer(kUpGate, {hidden, both});
+  check_layer(kDown, {Scaled(both, 1, 2), hidden});
   call.SetShape("output_tensor", x.shape);
 }
 
+template <typename Weights>
 void InferDtypes(Call& call) {
   const Arg& x = call["permute_input"];
   CheckDtype(x, kHalfTypes);
   CheckDtype(call[kCounts], {Dtype::kInt64});
   CheckSameDtype(call["up_gate_proj_bias"], x);
-  for (const char* layer : kLayers) {
-    CheckDtype(Of(call, layer, "_weight"), {Dtype::kUInt8});
-    CheckDtype(Of(call, layer, "_local_scale"), {Dtype::kUInt8});
-    CheckDtype(Of(call, layer, "_code_scale"), {Dtype::kFloat32});
-    CheckDtype(Of(call, layer, "_code_zp"), {Dtype::kFloat32});
+  for (const char* layer : {kUpGate, kDown}) {
+    Weights::CheckDtypes(call, layer);
     CheckSameDtype(Of(call, layer, "_scale"), x);
   }
   call.SetDtype("output_tensor", x.dtype);
 }
 
-WintxWeight WeightOf(const Call& call, const char* layer) {
-  const Arg &weight = Of(call, layer, "_weight"), &scale = Of(call, layer, "_scale");
-  const int64_t groups = weight.shape[1] / PackedRowsPerGroup(WintxFormat::kInt2);
-  return {WintxFormat::kInt2,
-          scale.dtype,
-          weight.shape[0],
-          groups,
-          weight.shape[2],
-          RoundUp(groups, 2),
-          weight.data,
-          static_cast<const uint8_t*>(Of(call, layer, "_local_scale").data),
-          static_cast<const float*>(Of(call, layer, "_code_scale").data),
-          static_cast<const float*>(Of(call, layer, "_code_zp").data),
-          scale.data};
-}
-
-void CheckCounts(const ExpertRows& owners) {
-  for (int64_t e = 0; e < owners.experts; ++e) {
-    if (owners.IsValid(e)) continue;
-    Refuse(kCounts, "[", e, "] is ", owners.counts[e], "; it must be from ",
-           owners.capacity ? 0 : owners.First(e), " to ",
-           owners.capacity ? owners.capacity : owners.rows);
+void CheckCounts(const TokenGroups& groups) {
+  for (int64_t e = 0; e < groups.groups; ++e) {
+    if (groups.IsValid(e)) continue;
+    Refuse(kCounts, "[", e, "] is ", groups.counts[e], "; it must be from ",
+           groups.capacity ? 0 : groups.First(e), " to ",
+           groups.capacity ? groups.capacity : groups.tokens);
   }
 }
 
-// The GPU's kernels count rows, tiles and the weights' groups of 8 columns in 32 bits.
-void CheckCountable(const Call& call, const ExpertFfn& ffn) {
+// The GPU's kernels count rows, tiles and the rows of the packed weights in 32 bits. `side` is the
+// larger of H and 2 * I.
+void CheckGpuLimits(const Call& call, const TokenGroups& groups, int64_t side) {
   constexpr int64_t kMaxSide = 1 << 24, kMaxArea = kMaxSide << 9;
-  const int64_t side = Max(ffn.hidden(), 2 * ffn.inner()), rows = ffn.owners.rows;
-  if (Max(side, rows) <= kMaxSide && (rows + 16 * ffn.owners.experts) * side <= kMaxArea) return;
+  const int64_t rows = groups.tokens;
+  if (Max(side, rows) <= kMaxSide && (rows + 16 * groups.groups) * side <= kMaxArea) return;
   Refuse("permute_input has shape ", call["permute_input"].shape, " and up_gate_proj_weight ",
-         call["up_gate_proj_weight"].shape,
-         "; on a GPU, rows, H and 2 * I must each be at most 2^24, and (rows + 16 * E) * max(H, 2 "
-         "* I) at most 2^33");
+         call["up_gate_proj_weight"].shape, "; on a GPU, rows, H and 2 * I must each be at most ",
+         "2^24, and (rows + 16 * E) * max(H, 2 * I) at most 2^33");
 }
 
+template <typename Weights>
 void Run(const Call& call) {
   const Arg &x = call["permute_input"], &counts = call[kCounts];
   if (x.numel() == 0 || call["down_proj_weight"].numel() == 0) return call.ZeroOutputs();
-  const ExpertFfn ffn{{static_cast<const int64_t*>(counts.data), counts.numel(),
-                       x.Count(0, x.rank() - 1), x.rank() == 3 ? x.shape[1] : 0},
-                      WeightOf(call, kLayers[0]),
-                      WeightOf(call, kLayers[1]),
-                      x.data,
-                      call["up_gate_proj_bias"].data,
-                      call["output_tensor"].data};
-  call.device->gpu() ? CheckCountable(call, ffn) : CheckCounts(ffn.owners);
-  call.Execute(ffn);
+  const TokenGroups groups{static_cast<const int64_t*>(counts.data), counts.numel(), x.rows(),
+                           x.rank() == 3 ? x.shape[1] : 0};
+  Weights::Visit(call, [&](auto up_gate, auto down) {
+    const ExpertFfn<decltype(down)> ffn{
+        groups, up_gate, down, x.data, call["up_gate_proj_bias"].data, call["output_tensor"].data};
+    call.device->gpu() ? CheckGpuLimits(call, groups, Max(ffn.hidden(), 2 * ffn.inner()))
+                       : CheckCounts(groups);
+    call.Execute(ffn);
+  });
 }
 
-const bool kRegistered = Register({"moe_expert_ffn_wint2",
-                                   {{"permute_input"},
-                                    {kCounts},
-                                    {"up_gate_proj_weight"},
-                                    {"down_proj_weight"},
-                                    Optional("up_gate_proj_bias"),
-                                    Optional("up_gate_proj_scale"),
-                                    Optional("down_proj_scale"),
-                                    Optional("up_gate_proj_local_scale"),
-                                    Optional("up_gate_proj_code_scale"),
-                                    Optional("up_gate_proj_code_zp"),
-                                    Optional("down_proj_local_scale"),
-                                    Optional("down_proj_code_scale"),
-                                    Optional("down_proj_code_zp")},
-                                   {"output_tensor"},
-                                   {{"used_in_ep_low_latency", AttrType::kBool}},
-                                   {InferShapes, InferDtypes, Run}});
+template <typename Weights>
+Op MakeOp(const char* name, const std::vector<Input>& more_inputs, std::vector<Attr> attrs) {
+  std::vector<Input> inputs = {{"permute_input"},
+                               {kCounts},
+                               {"up_gate_proj_weight"},
+                               {"down_proj_weight"},
+                               Optional("up_gate_proj_bias"),
+                               Optional("up_gate_proj_scale"),
+                               Optional("down_proj_scale")};
+  inputs.insert(inputs.end(), more_inputs.begin(), more_inputs.end());
+  attrs.push_back({"used_in_ep_low_latency", AttrType::kBool});
+  return {name,
+          inputs,
+          {"output_tensor"},
+          attrs,
+          {InferShapes<Weights>, InferDtypes<Weights>, Run<Weights>}};
+}
+
+const Op kInt2Ffn =
+    MakeOp<Int2Weights>("moe_expert_ffn_wint2",
+                        {Optional("up_gate_proj_local_scale"), Optional("up_gate_proj_code_scale"),
+                         Optional("up_gate_proj_code_zp"), Optional("down_proj_local_scale"),
+                         Optional("down_proj_code_scale"), Optional("down_proj_code_zp")},
+                        {});
+const Op kWeightOnlyFfn =
+    MakeOp<WeightOnlyWeights>("moe_expert_ffn", {}, {{"quant_method", AttrType::kString}});
+
+const bool kRegistered[] = {Register<kInt2Ffn>(), Register<kWeightOnlyFfn>()};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::moe

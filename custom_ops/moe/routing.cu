@@ -1,13 +1,13 @@
-// Tokens to their experts and back (MoeDispatch and MoeCombine in moe.h).
+// Tokens to their experts and back (MoeDispatch and MoeCombine in routing.h).
 //
 // A warp chooses one token's experts. A block for each expert then numbers its slots in order,
 // which is a stable counting sort, and rows move with a thread for each vector.
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "common/vector.cuh"
-#include "moe/moe.h"
+#include "moe/routing.h"
 
-namespace paddle_ext {
+namespace paddle_ext::moe {
 namespace {
 
 constexpr int kChooseThreads = 128, kSortThreads = 1024;
@@ -139,4 +139,4 @@ Status Launch(const MoeCombine& job, const Queue& queue) {
   return LaunchForEachVector<Gather>(job, queue);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::moe

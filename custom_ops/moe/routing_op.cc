@@ -1,8 +1,9 @@
 // moe_dispatch and moe_combine.
 #include "binding/checks.h"
-#include "moe/moe.h"
+#include "binding/register.h"
+#include "moe/routing.h"
 
-namespace paddle_ext {
+namespace paddle_ext::moe {
 namespace {
 
 namespace dispatch {
@@ -13,7 +14,9 @@ void InferShapes(Call& call) {
   CheckRank(logits, 2, "[tokens, E]");
   const int64_t tokens = x.shape[0], experts = logits.shape[1], top_k = call.attr<int>("top_k");
   CheckShape(logits, {tokens, experts}, "a row for each token");
-  CheckShape(call["bias"], {experts}, "one for each expert");
+  if (!Matches(call["bias"].shape, {1, experts})) {  // FastDeploy holds it as one row.
+    CheckShape(call["bias"], {experts}, "one for each expert; or [1, E]");
+  }
   if (top_k < 1 || (experts >= 0 && top_k > experts)) {
     Refuse("top_k is ", top_k, "; it must be from 1 to the number of experts, ", experts);
   }
@@ -87,17 +90,18 @@ void Run(const Call& call) {
 
 }  // namespace combine
 
-const bool kRegistered[] = {
-    Register({"moe_dispatch",
-              {{"x"}, {"logits"}, Optional("bias")},
-              {"sorted", "prefix_sum", "weights", "rows"},
-              {{"top_k", AttrType::kInt}, {"normalize", AttrType::kBool}},
-              {dispatch::InferShapes, dispatch::InferDtypes, dispatch::Run}}),
-    Register({"moe_combine",
-              {{"sorted"}, {"weights"}, {"rows"}},
-              {"out"},
-              {},
-              {combine::InferShapes, combine::InferDtypes, combine::Run}})};
+const Op kDispatch{"moe_dispatch",
+                   {{"x"}, {"logits"}, Optional("bias")},
+                   {"sorted", "prefix_sum", "weights", "rows"},
+                   {{"top_k", AttrType::kInt}, {"normalize", AttrType::kBool}},
+                   {dispatch::InferShapes, dispatch::InferDtypes, dispatch::Run}};
+const Op kCombine{"moe_combine",
+                  {{"sorted"}, {"weights"}, {"rows"}},
+                  {"out"},
+                  {},
+                  {combine::InferShapes, combine::InferDtypes, combine::Run}};
+
+const bool kRegistered[] = {Register<kDispatch>(), Register<kCombine>()};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::moe

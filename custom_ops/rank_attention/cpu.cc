@@ -9,7 +9,7 @@
 #include "common/parallel.h"
 #include "rank_attention/rank_attention.h"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 namespace {
 
 // Live pairs of one block, as parallel lists.
@@ -123,4 +123,4 @@ void RunOnCpu(const RankHelpers& helpers) {
   DispatchWide(helpers.dtype, [&](auto type) { Helpers<decltype(type)>(helpers); });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

@@ -4,7 +4,7 @@
 #include "common/vector.cuh"
 #include "rank_attention/rank_attention.h"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 namespace {
 
 template <typename T, int N>
@@ -47,4 +47,4 @@ Status Launch(const RankHelpers& job, const Queue& queue) {
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

@@ -8,7 +8,7 @@
 #include "common/ptx.cuh"
 #include "rank_attention/plan.h"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 namespace {
 
 constexpr int kWarps = kIndexThreads / kWarp;
@@ -178,4 +178,4 @@ Status LaunchIndex(const RankParamGrad& grad, const ParamGradPlan& plan, const Q
   return LaunchKernel(SortPairs, GridOf(plan.buckets), queue, grad.table, plan, grad.gathered);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

@@ -1,8 +1,9 @@
 // rank_attention, its form without the helper outputs, and their gradients.
 #include "binding/checks.h"
+#include "binding/register.h"
 #include "rank_attention/rank_attention.h"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 namespace {
 
 // Rows and pairs are counted in 32 bits, with room for rounding up.
@@ -103,26 +104,29 @@ void RunBackward(const Call& call) {
 const std::vector<Input> kInputs = {{"x"}, {"rank_offset"}, {"rank_param"}};
 const std::vector<Attr> kAttrs = {
     {"max_rank", AttrType::kInt}, {"max_size", AttrType::kInt}, {"allow_tf32", AttrType::kBool}};
-constexpr Steps kForward{InferShapes, InferDtypes, RunForward};
+constexpr Steps kForwardSteps{InferShapes, InferDtypes, RunForward};
+
+const Op kWithHelpers{
+    "rank_attention", kInputs, {"input_help", "out", "ins_rank"}, kAttrs, kForwardSteps};
+const Op kOutAlone{"rank_attention_out", kInputs, {"out"}, kAttrs, kForwardSteps};
+const Op kBackward{"rank_attention_backward",
+                   {{"x"},
+                    {"rank_offset"},
+                    {"rank_param"},
+                    Optional("input_help"),
+                    Optional("ins_rank"),
+                    {"out_grad"}},
+                   {},
+                   kAttrs,
+                   {InferShapes, InferDtypes, RunBackward}};
+
 const std::vector<std::string> kSaved = {"x", "rank_offset", "rank_param"};
-const Backward kBackward{{{"x", kSaved}, {"rank_param", kSaved}},
-                         {{"out_grad"}},
-                         {InferShapes, InferDtypes, RunBackward}};
+const Gradient kGradients[] = {{"x", kSaved}, {"rank_param", kSaved}};
 
 const bool kRegistered[] = {
-    Register({"rank_attention", kInputs, {"input_help", "out", "ins_rank"}, kAttrs, kForward},
-             kBackward),
-    Register({"rank_attention_out", kInputs, {"out"}, kAttrs, kForward}, kBackward),
-    RegisterCallableBackward({"rank_attention_backward",
-                              {{"x"},
-                               {"rank_offset"},
-                               {"rank_param"},
-                               Optional("input_help"),
-                               Optional("ins_rank"),
-                               {"out_grad"}},
-                              {"x_grad", "rank_param_grad"},
-                              kAttrs,
-                              kBackward.steps})};
+    RegisterDifferentiable<kWithHelpers>(kGradients, {{"out_grad"}}, kBackward.steps),
+    RegisterDifferentiable<kOutAlone>(kGradients, {{"out_grad"}}, kBackward.steps),
+    RegisterCallableBackward<kBackward>({"x", "rank_param"})};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

@@ -7,7 +7,7 @@
 // only the first and last of a slice can, leaves partial sums that a second kernel adds in order.
 #include "rank_attention/tile_gemm.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 namespace {
 
 DEVICE int SliceLength(const RankTable& table, const ParamGradPlan& plan) {
@@ -114,4 +114,4 @@ Status Launch(const RankParamGrad& grad, const Queue& queue) {
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

@@ -1,7 +1,11 @@
 #include "rank_attention/plan.h"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 namespace {
+
+const KernelName kKernels[2][2] = {
+    {KernelName("bucketed, 64 x 64"), KernelName("bucketed, 64 x 128")},
+    {KernelName("bucketed, 64 x 64, TF32"), KernelName("bucketed, 64 x 128, TF32")}};
 
 Buckets MakeBuckets(int count, int64_t items, const Gpu& gpu, Arena& arena) {
   const int blocks = Clamp(CeilDiv(items, kIndexThreads), 1, gpu.sm_count);
@@ -18,9 +22,7 @@ Choice Measure(const Problem& problem, const Gpu& gpu) {
   Arena arena;
   const bool wide = Plan(problem, gpu, arena).tile_columns == 128;
   const bool tf32 = problem.allow_tf32 && problem.dtype == Dtype::kFloat32;
-  constexpr const char* kNames[2][2] = {{"bucketed, 64 x 64", "bucketed, 64 x 128"},
-                                        {"bucketed, 64 x 64, TF32", "bucketed, 64 x 128, TF32"}};
-  return {kNames[tf32][wide], arena.bytes()};
+  return {kKernels[tf32][wide], arena.bytes()};
 }
 
 }  // namespace
@@ -59,4 +61,4 @@ ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena) {
 Choice Choose(const RankProduct& product, const Gpu& gpu) { return Measure(product, gpu); }
 Choice Choose(const RankParamGrad& grad, const Gpu& gpu) { return Measure(grad, gpu); }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

@@ -3,7 +3,7 @@
 
 #include "rank_attention/rank_attention.h"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 
 inline constexpr int kRankTileRows = 64;
 inline constexpr int kRankBlocksPerSm = 3;
@@ -56,4 +56,4 @@ ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena);
 Status LaunchIndex(const RankProduct& product, const ProductPlan& plan, const Queue& queue);
 Status LaunchIndex(const RankParamGrad& grad, const ParamGradPlan& plan, const Queue& queue);
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

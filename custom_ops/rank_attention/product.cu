@@ -6,7 +6,7 @@
 // the others read zeros. A table of page views takes R rounds, and any other table just takes more.
 #include "rank_attention/tile_gemm.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 namespace {
 
 constexpr int kNoBlock = INT32_MAX;
@@ -112,4 +112,4 @@ Status Launch(const RankProduct& product, const Queue& queue) {
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

@@ -9,7 +9,7 @@
 
 #include "common/gpu.h"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 
 struct RankTable {
   const void* data;  // [rows, 2 * max_rank + 1]
@@ -78,9 +78,11 @@ struct RankHelpers : RankProblem {
 // The GPU's counters for the R * R buckets must fit a block's shared memory.
 inline constexpr int kMaxGpuRank = 32;
 
+inline const KernelName kGatherKernel{"gather"};
+
 Choice Choose(const RankProduct& product, const Gpu& gpu);
 Choice Choose(const RankParamGrad& grad, const Gpu& gpu);
-inline Choice Choose(const RankHelpers&, const Gpu&) { return {"gather"}; }
+inline Choice Choose(const RankHelpers&, const Gpu&) { return {kGatherKernel}; }
 
 // The CPU kernels need a table with nothing out of range.
 void RunOnCpu(const RankProduct& product);
@@ -91,4 +93,4 @@ Status Launch(const RankProduct& product, const Queue& queue);
 Status Launch(const RankParamGrad& grad, const Queue& queue);
 Status Launch(const RankHelpers& helpers, const Queue& queue);
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

@@ -10,7 +10,7 @@
 #include "common/vector.cuh"
 #include "rank_attention/plan.h"
 
-namespace paddle_ext {
+namespace paddle_ext::rank_attention {
 
 inline constexpr int kTileThreads = 128;
 
@@ -224,4 +224,4 @@ Status DispatchEngine(const RankProblem& problem, int columns, Body body) {
   return columns == 64 ? body(FmaEngine<float, 64>{}) : body(FmaEngine<float, 128>{});
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::rank_attention

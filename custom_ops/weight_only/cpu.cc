@@ -1,8 +1,8 @@
-// Weight-only products, dequantizing and quantizing on the CPU.
+// Dequantizing and quantizing int8 and int4 weights on the CPU.
 #include "common/parallel.h"
 #include "weight_only/pack.h"
 
-namespace paddle_ext {
+namespace paddle_ext::weight_only {
 namespace {
 
 // Writes the panel as [n, k]. The values are rounded to T, as on the GPU.
@@ -47,14 +47,15 @@ void DequantizeRows(const WeightDequantize& job) {
 
 }  // namespace
 
-void RunOnCpu(const WeightOnlyGemm& gemm) {
-  MultiplyOnCpu(gemm, [&](const Panel& panel, float* out) {
-    DispatchPacked(gemm.weight, [&](auto type, auto bits) {
-      Dequantize<decltype(type), bits()>(gemm.weight, panel, out);
-    });
-    return Operand{out, panel.k, true};
-  });
+template <int kBits>
+Operand Format<kBits>::DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const {
+  DispatchHalf(dtype,
+               [&](auto type) { Dequantize<decltype(type), kBits>(Matrix(matrix), panel, out); });
+  return {out, panel.k, true};
 }
+
+template Operand Int8::DequantizeOnCpu(int64_t, const Panel&, float*) const;
+template Operand Int4::DequantizeOnCpu(int64_t, const Panel&, float*) const;
 
 void RunOnCpu(const WeightDequantize& job) {
   DispatchPacked(job.weight,
@@ -73,4 +74,4 @@ void RunOnCpu(const ConvertArch70& job) {
   ParallelForEach(job.weight.bytes(), 8, ConvertByte{job});
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::weight_only

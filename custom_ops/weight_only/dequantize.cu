@@ -1,13 +1,12 @@
 // W[k, n] = T(q[k, n] * scale[k / group, n]) from Paddle's packed layout (see layout.h).
 //
-// Both kernels load whole 16-byte pieces and store whole 16-byte vectors. One writes a panel with k
-// last, which is how pieces run, for cuBLAS to read; the other writes [k, n] for the user. A
-// product starts here too, and goes to the fused kernels or to panels.
+// Both kernels load whole 16-byte pieces and store whole 16-byte vectors. One writes a panel as
+// [n, k], the order of the pieces, for cuBLAS to read. The other writes [k, n] for the user.
 #include "common/launch.cuh"
 #include "common/vector.cuh"
 #include "weight_only/weight_only.h"
 
-namespace paddle_ext {
+namespace paddle_ext::weight_only {
 namespace {
 
 constexpr int kChannels = 8;
@@ -76,20 +75,19 @@ struct DequantizeRows {
 
 }  // namespace
 
-Status Launch(const WeightOnlyGemm& gemm, const Queue& queue) {
-  const ProductPlan plan = Plan(gemm, queue.gpu);
-  if (plan.kernel != ProductKernel::kPanels) {
-    return (gemm.weight.bits == 4 ? LaunchWeightOnly<4> : LaunchWeightOnly<8>)(gemm, plan, queue);
-  }
-  return LaunchPanels(gemm, queue, [&](const Panel& panel, void* buffer, Operand* decoded) {
-    *decoded = {buffer, panel.k, true};
-    return DispatchPacked(gemm.weight, [&](auto type, auto bits) {
-      using T = decltype(type);
-      return LaunchForEach(panel.n / kChannels * panel.k / 8, queue,
-                           DequantizePanel<T, bits()>{gemm.weight, panel, static_cast<T*>(buffer)});
-    });
+template <int kBits>
+Status Format<kBits>::LaunchDequantize(const Panel& panel, void* out, Operand* operand,
+                                       const Queue& queue) const {
+  *operand = {out, panel.k, true};
+  return DispatchHalf(dtype, [&](auto type) {
+    using T = decltype(type);
+    return LaunchForEach(panel.n / kChannels * panel.k / 8, queue,
+                         DequantizePanel<T, kBits>{*this, panel, static_cast<T*>(out)});
   });
 }
+
+template Status Int8::LaunchDequantize(const Panel&, void*, Operand*, const Queue&) const;
+template Status Int4::LaunchDequantize(const Panel&, void*, Operand*, const Queue&) const;
 
 Status Launch(const WeightDequantize& job, const Queue& queue) {
   return DispatchPacked(job.weight, [&](auto type, auto bits) {
@@ -98,4 +96,4 @@ Status Launch(const WeightDequantize& job, const Queue& queue) {
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::weight_only

@@ -8,11 +8,12 @@
 
 #include "common/numbers.h"
 
-namespace paddle_ext {
+namespace paddle_ext::weight_only {
 
 inline constexpr int kTileDepth = 64, kTileBytes = 128, kPieceBytes = 16;
 
-// The weight W[k, n] is code(k, n) * scale[k / group_size, n], rounded to `dtype`.
+// The weight W[k, n] is q(k, n) * scale[k / group_size, n], rounded to `dtype`. In a stack, the
+// codes and the scales of one matrix follow those of the one before.
 struct PackedWeight {
   Dtype dtype;
   int bits;
@@ -20,12 +21,23 @@ struct PackedWeight {
   int64_t k, n;
   uint8_t* codes;
   void* scale;
+  int64_t matrices = 1;
 
   HOST_DEVICE int64_t ScaleRow(int64_t depth) const {
     return group_size < 0 ? 0 : depth >> (group_size == 64 ? 6 : 7);
   }
   HOST_DEVICE int64_t scale_rows() const { return group_size < 0 ? 1 : CeilDiv(k, group_size); }
   HOST_DEVICE int64_t bytes() const { return k * n * bits / 8; }
+
+  PackedWeight Matrix(int64_t index) const {
+    return {dtype,
+            bits,
+            group_size,
+            k,
+            n,
+            codes + index * bytes(),
+            Advance(scale, index * scale_rows() * n, dtype)};
+  }
 };
 
 template <int kBits>
@@ -56,4 +68,4 @@ auto DispatchPacked(const PackedWeight& weight, Body body) {
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::weight_only

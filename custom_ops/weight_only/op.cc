@@ -1,8 +1,10 @@
-// weight_only_linear and its gradient, and the conversions to and from the packed weight.
-#include "fused/steps.h"
+// weight_only_linear, its layer and their gradients, and the conversions to and from the packed
+// weight.
+#include "binding/register.h"
+#include "quantized_gemm/linear_steps.h"
 #include "weight_only/weight_only.h"
 
-namespace paddle_ext {
+namespace paddle_ext::weight_only {
 namespace {
 
 int CheckBits(const Call& call) {
@@ -22,13 +24,14 @@ int CheckGroupSize(const Call& call) {
 // Returns whether the weight has the layout of arch 70. All others share one; 0 stands for any.
 bool CheckArch(const Call& call) {
   const int arch = call.attr<int>("arch");
-  for (const int known : {0, 70, 75, 80, 86, 89, 90, 100}) {
+  for (const int known : {0, 70, 75, 80, 86, 89, 90, 92, 100, 103, 120}) {
     if (arch == known) return arch == 70;
   }
-  Refuse("arch is ", arch, "; it must be None, 75, 80, 86, 89, 90 or 100 (or 70, to quantize)");
+  Refuse("arch is ", arch,
+         "; it must be None, 75, 80, 86, 89, 90, 92, 100, 103 or 120 (or 70, to quantize)");
 }
 
-using Sizes = WeightSizes;
+using Sizes = quantized_gemm::WeightSizes;
 
 Sizes CheckPackable(const Arg& arg, Sizes sizes) {
   if ((sizes.k > 0 && sizes.k % kTileDepth != 0) || (sizes.n > 0 && sizes.n % 16 != 0)) {
@@ -67,10 +70,8 @@ PackedWeight WeightOf(const Call& call, const Arg& weight, const Arg& scale) {
           scale.data};
 }
 
-struct Linear {
-  using Gemm = WeightOnlyGemm;
-
-  static Sizes Check(const Call& call) {
+struct LinearWeight {
+  static Sizes CheckShapes(const Call& call) {
     if (CheckArch(call)) {
       Refuse(
           "arch is 70; it must be 75 or newer. paddle_ext.quant.convert_arch70 repacks the weight");
@@ -78,20 +79,18 @@ struct Linear {
     return CheckWeight(call, call["weight"], call["weight_scale"]);
   }
 
-  static PackedWeight Weight(const Call& call) {
-    return WeightOf(call, call["weight"], call["weight_scale"]);
+  static const Arg& CheckDtypes(const Call& call) {
+    CheckDtype(call["weight"], {Dtype::kInt8});
+    return call["weight_scale"];
   }
 
-  static void InferDtypes(Call& call) {
-    const Arg& first = call["x"] ? call["x"] : call["out_grad"];
-    CheckDtype(first, kHalfTypes);
-    CheckDtype(call["weight"], {Dtype::kInt8});
-    for (const char* name : {"bias", "weight_scale", "out_grad"}) CheckSameDtype(call[name], first);
-    for (Arg& output : call.outputs) output.dtype = first.dtype;
+  template <typename Body>
+  static void Visit(const Call& call, Body body) {
+    VisitFormat(WeightOf(call, call["weight"], call["weight_scale"]), body);
   }
 };
 
-constexpr Steps kQuantize{
+constexpr Steps kQuantizeSteps{
     [](Call& call) {
       const Arg& x = call["x"];
       CheckArch(call);
@@ -110,7 +109,7 @@ constexpr Steps kQuantize{
                                   CheckArch(call)});
     }};
 
-constexpr Steps kDequantize{
+constexpr Steps kDequantizeSteps{
     [](Call& call) {
       const auto [k, n] = CheckWeight(call, call["x"], call["scale"]);
       call.SetShape("out", {k, n});
@@ -124,41 +123,55 @@ constexpr Steps kDequantize{
       call.Execute(WeightDequantize{WeightOf(call, call["x"], call["scale"]), call["out"].data});
     }};
 
-constexpr Steps kConvert{[](Call& call) {
-                           CheckPacked(call, call["x"]);
-                           call.SetShape("out", call["x"].shape);
-                         },
-                         [](Call& call) {
-                           CheckDtype(call["x"], {Dtype::kInt8});
-                           call.SetDtype("out", Dtype::kInt8);
-                         },
-                         [](const Call& call) {
-                           call.Execute(ConvertArch70{static_cast<const uint8_t*>(call["x"].data),
-                                                      WeightOf(call, call["out"], Arg{})});
-                         }};
+constexpr Steps kConvertSteps{
+    [](Call& call) {
+      CheckPacked(call, call["x"]);
+      call.SetShape("out", call["x"].shape);
+    },
+    [](Call& call) {
+      CheckDtype(call["x"], {Dtype::kInt8});
+      call.SetDtype("out", Dtype::kInt8);
+    },
+    [](const Call& call) {
+      call.Execute(ConvertArch70{static_cast<const uint8_t*>(call["x"].data),
+                                 WeightOf(call, call["out"], Arg{})});
+    }};
 
-const Attr kAlgo{"algo", AttrType::kString}, kArch{"arch", AttrType::kInt},
-    kGroupSize{"group_size", AttrType::kInt};
-const std::vector<Attr> kLinearAttrs = {{"weight_dtype", AttrType::kString}, kArch, kGroupSize};
-constexpr Steps kBackward = ProductSteps<Linear>::kBackward;
+using Linear = quantized_gemm::LinearSteps<LinearWeight>;
+
+const Attr kAlgo{"algo", AttrType::kString}, kWeightDtype{"weight_dtype", AttrType::kString},
+    kArch{"arch", AttrType::kInt}, kGroupSize{"group_size", AttrType::kInt};
+const std::vector<Input> kInputs = {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}};
+
+const Op kLinear{
+    "weight_only_linear", kInputs, {"out"}, {kWeightDtype, kArch, kGroupSize}, Linear::kForward};
+const Op kLayer{"weight_only_layer",
+                kInputs,
+                {"out"},
+                quantized_gemm::WithFeatures({kWeightDtype, kGroupSize}),
+                Linear::kForward};
+const Op kBackward{"weight_only_linear_backward",
+                   {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}, {"out_grad"}},
+                   {},
+                   kLinear.attrs,
+                   Linear::kBackward};
+const Op kQuantize{
+    "weight_quantize", {{"x"}}, {"out", "scale"}, {kAlgo, kArch, kGroupSize}, kQuantizeSteps};
+const Op kDequantize{
+    "weight_dequantize", {{"x"}, {"scale"}}, {"out"}, {kAlgo, kGroupSize}, kDequantizeSteps};
+const Op kConvert{"convert_arch70", {{"x"}}, {"out"}, {kAlgo}, kConvertSteps};
+
+const std::vector<std::string> kWeight = {"weight", "weight_scale"};
 
 const bool kRegistered[] = {
-    Register({"weight_only_linear",
-              {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}},
-              {"out"},
-              kLinearAttrs,
-              ProductSteps<Linear>::kForward},
-             {{{"x", {"weight", "weight_scale"}}, {"bias", {"weight", "weight_scale"}}},
-              {{"out_grad"}},
-              kBackward}),
-    RegisterCallableBackward({"weight_only_linear_backward",
-                              {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}, {"out_grad"}},
-                              {"x_grad"},
-                              kLinearAttrs,
-                              kBackward}),
-    Register({"weight_quantize", {{"x"}}, {"out", "scale"}, {kAlgo, kArch, kGroupSize}, kQuantize}),
-    Register({"weight_dequantize", {{"x"}, {"scale"}}, {"out"}, {kAlgo, kGroupSize}, kDequantize}),
-    Register({"convert_arch70", {{"x"}}, {"out"}, {kAlgo}, kConvert})};
+    RegisterDifferentiable<kLinear>({{"x", kWeight}, {"bias", kWeight}}, {{"out_grad"}},
+                                    Linear::kBackward),
+    RegisterDifferentiable<kLayer>({{"x", kWeight}, {"bias", {"weight", "bias", "weight_scale"}}},
+                                   {{"out_grad"}}, Linear::kBackward),
+    RegisterCallableBackward<kBackward>({"x"}),
+    Register<kQuantize>(),
+    Register<kDequantize>(),
+    Register<kConvert>()};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::weight_only

@@ -2,7 +2,7 @@
 #include "common/launch.cuh"
 #include "weight_only/pack.h"
 
-namespace paddle_ext {
+namespace paddle_ext::weight_only {
 
 Status Launch(const WeightQuantize& job, const Queue& queue) {
   return DispatchHalf(job.weight.dtype, [&](auto type) {
@@ -17,4 +17,4 @@ Status Launch(const ConvertArch70& job, const Queue& queue) {
   return LaunchForEach(job.weight.bytes(), queue, ConvertByte{job});
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::weight_only

@@ -5,7 +5,7 @@
 
 #include "weight_only/weight_only.h"
 
-namespace paddle_ext {
+namespace paddle_ext::weight_only {
 
 struct Coordinates {
   int64_t k, n;
@@ -87,4 +87,4 @@ struct ConvertByte {
   }
 };
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::weight_only

@@ -1,22 +1,41 @@
-// Products with an int8 or int4 weight W[k, n], and conversions to and from its packed form.
+// Paddle's int8 and int4 weights as formats of the quantized GEMM, and conversions to and from
+// them.
 #pragma once
 
-#include "fused/plan.h"
+#include "quantized_gemm/kernel.h"
 #include "weight_only/layout.h"
 
-namespace paddle_ext {
+namespace paddle_ext::weight_only {
 
-struct WeightOnlyGemm : Product {
-  PackedWeight weight;
+using quantized_gemm::FormatCost;
+using quantized_gemm::Panel;
+
+// See quantized_gemm/kernel.h. A dequantized panel is stored as [n, k], the order of the codes.
+template <int kBits>
+struct Format : PackedWeight {
+  static constexpr bool kStacks = true;
+
+  static constexpr FormatCost Cost(bool) {
+    constexpr int kCycles = kBits == 4 ? 48 : 90;
+    return {kBits + 2, kCycles, kCycles, 32768};
+  }
+
+  quantized_gemm::WeightSizes sizes() const { return {k, n}; }
+  Operand DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const;
+  Status LaunchDequantize(const Panel& panel, void* out, Operand* operand,
+                          const Queue& queue) const;
+
+  template <typename Tile>
+  class Decoder;
 };
 
-inline ProductPlan Plan(const WeightOnlyGemm& gemm, const Gpu& gpu) {
-  const int cycles = gemm.weight.bits == 4 ? 48 : 90;
-  return Plan(gemm, DecodeCost{cycles, cycles, 32768}, gpu);
-}
+using Int8 = Format<8>;
+using Int4 = Format<4>;
 
-template <int kBits>
-Status LaunchWeightOnly(const WeightOnlyGemm& gemm, const ProductPlan& plan, const Queue& queue);
+template <typename Body>
+void VisitFormat(const PackedWeight& weight, Body body) {
+  weight.bits == 8 ? body(Int8{weight}) : body(Int4{weight});
+}
 
 struct WeightDequantize {
   PackedWeight weight;
@@ -34,21 +53,19 @@ struct ConvertArch70 {
   PackedWeight weight;
 };
 
-inline Choice Choose(const WeightOnlyGemm& gemm, const Gpu& gpu) {
-  return Choose(gemm, Plan(gemm, gpu), gpu);
-}
-inline Choice Choose(const WeightDequantize&, const Gpu&) { return {"dequantize"}; }
-inline Choice Choose(const WeightQuantize&, const Gpu&) { return {"quantize"}; }
-inline Choice Choose(const ConvertArch70&, const Gpu&) { return {"repack"}; }
+inline const KernelName kDequantizeKernel{"dequantize"}, kQuantizeKernel{"quantize"},
+    kRepackKernel{"repack"};
 
-void RunOnCpu(const WeightOnlyGemm& gemm);
+inline Choice Choose(const WeightDequantize&, const Gpu&) { return {kDequantizeKernel}; }
+inline Choice Choose(const WeightQuantize&, const Gpu&) { return {kQuantizeKernel}; }
+inline Choice Choose(const ConvertArch70&, const Gpu&) { return {kRepackKernel}; }
+
 void RunOnCpu(const WeightDequantize& job);
 void RunOnCpu(const WeightQuantize& job);
 void RunOnCpu(const ConvertArch70& job);
 
-Status Launch(const WeightOnlyGemm& gemm, const Queue& queue);
 Status Launch(const WeightDequantize& job, const Queue& queue);
 Status Launch(const WeightQuantize& job, const Queue& queue);
 Status Launch(const ConvertArch70& job, const Queue& queue);
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::weight_only

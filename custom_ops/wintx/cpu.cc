@@ -1,4 +1,5 @@
-// Decoding on the CPU, a group at a time. Loops run along the columns.
+// Dequantizing the 2-bit formats on the CPU, a group at a time, in loops that the compiler
+// vectorizes.
 #include <vector>
 
 #include "common/numbers.h"
@@ -6,7 +7,7 @@
 #include "wintx/decode.h"
 #include "wintx/wintx.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 namespace {
 
 // Rounds to T, for a result in T or in float.
@@ -68,6 +69,33 @@ void Unzip(const WintxWeight& weight, Out* out) {
                   [&](int64_t group) { decode(weight, group, out + group * group_size); });
 }
 
+// Writes whole columns of one matrix as [n, k], with the rows in their true order.
+template <typename T>
+void DequantizeInterleaved(const WintxWeight& weight, int64_t matrix, const Panel& panel,
+                           float* out) {
+  using namespace int2_format;
+  for (int64_t n = panel.first_n; n < panel.first_n + panel.n; ++n) {
+    const int64_t column = matrix * weight.columns + n;
+    const float super = Widen(static_cast<const T*>(weight.super_scale)[column]);
+    for (int64_t group = 0; group < weight.groups; ++group, out += kWintxGroup) {
+      const uint8_t* bytes = static_cast<const uint8_t*>(weight.zipped) +
+                             ((column / 8 * weight.groups + group) * 8 + column % 8) * 16;
+      const int64_t nibble = matrix * weight.nibble_stride + group;
+      const float step =
+          LocalScale(weight.local_scale[nibble / 2 * weight.columns + n], nibble) * super;
+      uint32_t codes[16];
+      for (int p = 0; p < 16; ++p)
+        codes[p] = Code(bytes[p], weight.code_scale[column], weight.code_zp[column]);
+      for (int row = 0; row < 4; ++row) {
+        float values[16];
+        for (int p = 0; p < 16; ++p) values[p] = Widen(Narrow<T>(Level(codes[p], row) * step));
+        for (int p = 0; p < 16; ++p)
+          out[p % 4 * 16 + row / 2 * 8 + p / 4 * 2 + row % 2] = values[p];
+      }
+    }
+  }
+}
+
 }  // namespace
 
 void RunOnCpu(const WinxUnzip& unzip) {
@@ -77,12 +105,15 @@ void RunOnCpu(const WinxUnzip& unzip) {
   });
 }
 
-void RunOnCpu(const WintxGemm& gemm) {
-  MultiplyOnCpu(gemm, [&](const Panel& panel, float* out) {
-    DispatchHalf(gemm.dtype,
-                 [&](auto type) { Unzip<decltype(type)>(gemm.weight.Block(panel), out); });
-    return Operand{out, panel.n};
-  });
+Operand PlainLayout::DequantizeOnCpu(int64_t, const Panel& panel, float* out) const {
+  DispatchHalf(dtype, [&](auto type) { Unzip<decltype(type)>(Block(panel), out); });
+  return {out, panel.n};
 }
 
-}  // namespace paddle_ext
+Operand InterleavedInt2::DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const {
+  DispatchHalf(
+      dtype, [&](auto type) { DequantizeInterleaved<decltype(type)>(*this, matrix, panel, out); });
+  return {out, panel.k, true};
+}
+
+}  // namespace paddle_ext::wintx

@@ -5,7 +5,7 @@
 
 #include "common/base.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 
 // float((bits >> shift) % 2^kBits - 2^(kBits - 1)), with no conversion instruction: the field is
 // masked in place into the mantissa of a float whose last place there is worth one.
@@ -52,4 +52,4 @@ HOST_DEVICE int LocalScale(uint16_t word) { return word & 0x1fff; }
 
 }  // namespace int25_format
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::wintx

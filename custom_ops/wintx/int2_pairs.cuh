@@ -4,7 +4,7 @@
 #include "common/tensor_core.cuh"
 #include "wintx/decode.h"
 
-namespace paddle_ext::int2_format {
+namespace paddle_ext::wintx::int2_format {
 
 // A column's map from a byte to its code: Code(), in four instructions.
 //
@@ -63,4 +63,4 @@ struct Steps {
   }
 };
 
-}  // namespace paddle_ext::int2_format
+}  // namespace paddle_ext::wintx::int2_format

@@ -1,8 +1,9 @@
-// winx_unzip, and wintx_linear with its gradient.
-#include "fused/steps.h"
+// winx_unzip; and wintx_linear, its layer and their gradients.
+#include "binding/register.h"
+#include "quantized_gemm/linear_steps.h"
 #include "wintx/wintx.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 namespace {
 
 WintxFormat CheckFormat(const Call& call) {
@@ -50,7 +51,8 @@ Shape CheckShapes(const Call& call) {
   return Batched(zipped, {Scaled(groups, kWintxGroup), columns});
 }
 
-void CheckDtypes(Call& call) {
+// Returns super_scale, whose dtype the weight decodes to.
+const Arg& CheckDtypes(const Call& call) {
   const auto require = [&](const char* name, std::initializer_list<Dtype> dtypes) {
     if (!call[name]) {
       Refuse(name, " is None; it must be a tensor for ", call.attr<std::string>("quant_method"));
@@ -66,9 +68,7 @@ void CheckDtypes(Call& call) {
     require("zipped_weight", {Dtype::kInt16});
   }
   require("super_scale", kHalfTypes);
-  for (const char* name : {"x", "bias", "out_grad"})
-    CheckSameDtype(call[name], call["super_scale"]);
-  for (Arg& output : call.outputs) output.dtype = call["super_scale"].dtype;
+  return call["super_scale"];
 }
 
 WintxWeight WeightOf(const Call& call) {
@@ -89,52 +89,64 @@ WintxWeight WeightOf(const Call& call) {
           super.data};
 }
 
-constexpr Steps kUnzip{[](Call& call) { call.SetShape("weight", CheckShapes(call)); }, CheckDtypes,
-                       [](const Call& call) {
-                         const Arg& out = call["weight"];
-                         if (out.numel() > 0) call.Execute(WinxUnzip{WeightOf(call), out.data});
-                       }};
+constexpr Steps kUnzipSteps{[](Call& call) { call.SetShape("weight", CheckShapes(call)); },
+                            [](Call& call) { call.SetDtype("weight", CheckDtypes(call).dtype); },
+                            [](const Call& call) {
+                              const Arg& out = call["weight"];
+                              if (out.numel() > 0)
+                                call.Execute(WinxUnzip{WeightOf(call), out.data});
+                            }};
 
-struct Linear {
-  using Gemm = WintxGemm;
-
-  static WeightSizes Check(const Call& call) {
+struct LinearWeight {
+  static quantized_gemm::WeightSizes CheckShapes(const Call& call) {
     const Arg& zipped = call["zipped_weight"];
-    const Shape weight = CheckShapes(call);
+    const Shape weight = wintx::CheckShapes(call);
     if (zipped.rank() == 3) CheckShape(zipped, {1, zipped.shape[1], weight[2]}, "one matrix");
     return {weight.end()[-2], weight.back()};
   }
 
-  static WintxWeight Weight(const Call& call) { return WeightOf(call); }
-  static void InferDtypes(Call& call) { CheckDtypes(call); }
+  static const Arg& CheckDtypes(const Call& call) { return wintx::CheckDtypes(call); }
+
+  template <typename Body>
+  static void Visit(const Call& call, Body body) {
+    const PlainLayout weight{WeightOf(call)};
+    weight.format == WintxFormat::kInt2 ? body(Int2{weight}) : body(Int25{weight});
+  }
 };
 
-// The weight's five tensors, between others.
-std::vector<Input> Inputs(std::vector<Input> before, std::vector<Input> after) {
-  before.insert(before.end(), {{"zipped_weight"},
-                               Optional("local_scale"),
-                               Optional("code_scale"),
-                               Optional("code_zp"),
-                               Optional("super_scale")});
-  before.insert(before.end(), after.begin(), after.end());
-  return before;
+using Linear = quantized_gemm::LinearSteps<LinearWeight>;
+
+// The names of the weight's five tensors, followed by others.
+std::vector<std::string> WeightAnd(std::vector<std::string> names = {}) {
+  names.insert(names.begin(),
+               {"zipped_weight", "local_scale", "code_scale", "code_zp", "super_scale"});
+  return names;
 }
 
-const std::vector<std::string> kWeight = {"zipped_weight", "local_scale", "code_scale", "code_zp",
-                                          "super_scale"};
+// The same tensors as inputs, between others. Upstream declares all but the first optional.
+std::vector<Input> Inputs(std::vector<Input> inputs, const std::vector<Input>& after) {
+  for (const std::string& name : WeightAnd()) inputs.push_back({name, name != "zipped_weight"});
+  inputs.insert(inputs.end(), after.begin(), after.end());
+  return inputs;
+}
+
 const std::vector<Attr> kAttrs = {{"quant_method", AttrType::kString}};
-constexpr Steps kBackward = ProductSteps<Linear>::kBackward;
+
+const Op kUnzip{"winx_unzip", Inputs({}, {}), {"weight"}, kAttrs, kUnzipSteps};
+const Op kLinear{
+    "wintx_linear", Inputs({{"x"}}, {Optional("bias")}), {"out"}, kAttrs, Linear::kForward};
+const Op kLayer{
+    "wintx_layer", kLinear.inputs, {"out"}, quantized_gemm::WithFeatures(kAttrs), Linear::kForward};
+const Op kBackward{
+    "wintx_linear_backward", Inputs({{"x"}}, {{"out_grad"}}), {}, kAttrs, Linear::kBackward};
 
 const bool kRegistered[] = {
-    Register({"winx_unzip", Inputs({}, {}), {"weight"}, kAttrs, kUnzip}),
-    Register({"wintx_linear",
-              Inputs({{"x"}}, {Optional("bias")}),
-              {"out"},
-              kAttrs,
-              ProductSteps<Linear>::kForward},
-             {{{"x", kWeight}, {"bias", kWeight}}, {{"out_grad"}}, kBackward}),
-    RegisterCallableBackward(
-        {"wintx_linear_backward", Inputs({{"x"}}, {{"out_grad"}}), {"x_grad"}, kAttrs, kBackward})};
+    Register<kUnzip>(),
+    RegisterDifferentiable<kLinear>({{"x", WeightAnd()}, {"bias", WeightAnd()}}, {{"out_grad"}},
+                                    Linear::kBackward),
+    RegisterDifferentiable<kLayer>({{"x", WeightAnd()}, {"bias", WeightAnd({"bias"})}},
+                                   {{"out_grad"}}, Linear::kBackward),
+    RegisterCallableBackward<kBackward>({"x"})};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::wintx

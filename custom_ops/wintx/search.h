@@ -8,7 +8,7 @@
 #include "wintx/decode.h"
 #include "wintx/wintx.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 
 // In units of the column's super scale, so that a step is a local scale.
 struct Group {
@@ -202,4 +202,4 @@ struct Int25Search {
   }
 };
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::wintx

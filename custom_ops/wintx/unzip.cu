@@ -3,14 +3,12 @@
 // All tensors are row-major with the columns last. A thread takes N adjacent columns and a few
 // packed rows of one group, loads them all, and decodes in registers. Neighbouring threads take
 // neighbouring columns, so a warp stores 512 contiguous bytes of each output row.
-//
-// A product starts here too, and goes to the fused kernels or to panels that these decode.
 #include "common/launch.cuh"
 #include "common/vector.cuh"
 #include "wintx/decode.h"
 #include "wintx/wintx.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 namespace {
 
 constexpr int kThreads = 128, kInt2Parts = 8;
@@ -129,15 +127,10 @@ Status Launch(const WinxUnzip& unzip, const Queue& queue) {
   });
 }
 
-Status Launch(const WintxGemm& gemm, const Queue& queue) {
-  const ProductPlan plan = Plan(gemm, queue.gpu);
-  if (plan.kernel != ProductKernel::kPanels) {
-    return (gemm.weight.format == WintxFormat::kInt2 ? LaunchInt2 : LaunchInt25)(gemm, plan, queue);
-  }
-  return LaunchPanels(gemm, queue, [&](const Panel& panel, void* buffer, Operand* decoded) {
-    *decoded = {buffer, panel.n};
-    return Launch(WinxUnzip{gemm.weight.Block(panel), buffer}, queue);
-  });
+Status PlainLayout::LaunchDequantize(const Panel& panel, void* out, Operand* operand,
+                                     const Queue& queue) const {
+  *operand = {out, panel.n};
+  return Launch(WinxUnzip{Block(panel), out}, queue);
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::wintx

@@ -1,9 +1,12 @@
 // FastDeploy's 2-bit weight formats. docs/formats.md describes the bits.
 #pragma once
 
-#include "fused/plan.h"
+#include "quantized_gemm/kernel.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
+
+using quantized_gemm::FormatCost;
+using quantized_gemm::Panel;
 
 enum class WintxFormat { kInt2, kInt25 };
 
@@ -27,6 +30,8 @@ struct WintxWeight {
   const void* super_scale;
   int64_t stride = columns, first_nibble = 0;  // They differ in a Block.
 
+  quantized_gemm::WeightSizes sizes() const { return {groups * kWintxGroup, columns}; }
+
   // Part of a single matrix.
   WintxWeight Block(const Panel& panel) const {
     const int64_t group = panel.first_k / kWintxGroup, n = panel.first_n;
@@ -40,7 +45,7 @@ struct WintxWeight {
     return block;
   }
 
-  // For a group that counts across the batch.
+  // The place of a group's local scale. Groups are numbered through the whole batch.
   HOST_DEVICE int64_t Nibble(int64_t entry, int64_t group) const {
     return first_nibble + group + entry * (nibble_stride - groups);
   }
@@ -50,29 +55,62 @@ struct WinxUnzip : WintxWeight {
   void* out;  // [batch, groups * 64, columns]
 };
 
-struct WintxGemm : Product {
-  WintxWeight weight;
-};
+inline const KernelName kVectorUnzipKernel{"unzip, 8 columns a thread"},
+    kScalarUnzipKernel{"unzip, 1 column a thread"};
 
 inline Choice Choose(const WinxUnzip& unzip, const Gpu&) {
-  return {unzip.columns % 8 == 0 ? "unzip, 8 columns a thread" : "unzip, 1 column a thread"};
-}
-
-inline ProductPlan Plan(const WintxGemm& gemm, const Gpu& gpu) {
-  const bool slowest = gemm.backward && gemm.weight.format == WintxFormat::kInt2;
-  return Plan(gemm, slowest ? DecodeCost{120, 160, 1280} : DecodeCost{90, 130, 1792}, gpu);
-}
-
-inline Choice Choose(const WintxGemm& gemm, const Gpu& gpu) {
-  return Choose(gemm, Plan(gemm, gpu), gpu);
+  return {unzip.columns % 8 == 0 ? kVectorUnzipKernel : kScalarUnzipKernel};
 }
 
 void RunOnCpu(const WinxUnzip& unzip);
-void RunOnCpu(const WintxGemm& gemm);
-
 Status Launch(const WinxUnzip& unzip, const Queue& queue);
-Status Launch(const WintxGemm& gemm, const Queue& queue);
-Status LaunchInt2(const WintxGemm& gemm, const ProductPlan& plan, const Queue& queue);
-Status LaunchInt25(const WintxGemm& gemm, const ProductPlan& plan, const Queue& queue);
 
-}  // namespace paddle_ext
+// The formats of the quantized GEMM (quantized_gemm/kernel.h). The first two are one matrix in the
+// plain layout, whose panels winx_unzip's kernels dequantize.
+struct PlainLayout : WintxWeight {
+  static constexpr bool kStacks = false;
+
+  Operand DequantizeOnCpu(int64_t, const Panel& panel, float* out) const;
+
+  Status LaunchDequantize(const Panel& panel, void* out, Operand* operand,
+                          const Queue& queue) const;
+};
+
+template <typename Tile>
+class Int2Forward;
+template <typename Tile>
+class Int2Backward;
+template <typename Tile>
+class Int25Forward;
+template <typename Tile>
+class Int25Backward;
+
+struct Int2 : PlainLayout {
+  static constexpr FormatCost Cost(bool backward) {
+    return backward ? FormatCost{4, 120, 160, 1280} : FormatCost{3, 90, 130, 1792};
+  }
+
+  template <typename Tile>
+  using Decoder = std::conditional_t<Tile::kBackward, Int2Backward<Tile>, Int2Forward<Tile>>;
+};
+
+struct Int25 : PlainLayout {
+  static constexpr FormatCost Cost(bool) { return {4, 90, 130, 1792}; }
+
+  template <typename Tile>
+  using Decoder = std::conditional_t<Tile::kBackward, Int25Backward<Tile>, Int25Forward<Tile>>;
+};
+
+// A stack of int2 matrices as FastDeploy holds its experts, with interleaved bytes and shuffled
+// rows.
+struct InterleavedInt2 : WintxWeight {
+  static constexpr bool kStacks = true;
+  static constexpr FormatCost Cost(bool) { return Int2::Cost(false); }
+
+  Operand DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const;
+
+  template <typename Tile>
+  class Decoder;
+};
+
+}  // namespace paddle_ext::wintx

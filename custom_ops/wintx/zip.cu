@@ -2,7 +2,7 @@
 #include "common/launch.cuh"
 #include "wintx/zip.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 
 Status Launch(const WinxZip& zip, const Queue& queue) {
   return Zip(zip, queue.workspace, [&](int64_t count, int64_t, const auto& pass) {
@@ -10,4 +10,4 @@ Status Launch(const WinxZip& zip, const Queue& queue) {
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::wintx

@@ -10,7 +10,7 @@
 #include "wintx/search.h"
 #include "wintx/wintx.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 
 // One [groups * 64, columns] matrix after another. A column with NaN or Inf gets a NaN super scale.
 struct WinxZip {
@@ -45,10 +45,12 @@ struct ZipScratch {
         by_column(arena.Take<ColumnSearch>(zip.columns)) {}
 };
 
+inline const KernelName kEncodeKernel{"encode"};
+
 inline Choice Choose(const WinxZip& zip, const Gpu&) {
   Arena arena;
   const ZipScratch scratch(zip, arena);
-  return {"encode", arena.bytes()};
+  return {kEncodeKernel, arena.bytes()};
 }
 
 void RunOnCpu(const WinxZip& zip);
@@ -210,4 +212,4 @@ Status Zip(const WinxZip& zip, void* workspace, ForEach for_each) {
   return {};
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::wintx

@@ -4,7 +4,7 @@
 #include "common/parallel.h"
 #include "wintx/zip.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 
 void RunOnCpu(const WinxZip& zip) {
   std::vector<double> workspace(Choose(zip, {}).workspace_bytes / sizeof(double));
@@ -14,4 +14,4 @@ void RunOnCpu(const WinxZip& zip) {
   });
 }
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::wintx

@@ -1,8 +1,9 @@
 // winx_zip, as one op for each format, since their outputs differ.
 #include "binding/checks.h"
+#include "binding/register.h"
 #include "wintx/zip.h"
 
-namespace paddle_ext {
+namespace paddle_ext::wintx {
 namespace {
 
 WintxFormat FormatOf(const Call& call) {
@@ -50,13 +51,14 @@ void Run(const Call& call) {
 const std::vector<Input> kInputs = {{"weight"}, Optional("importance")};
 constexpr Steps kSteps{InferShapes, InferDtypes, Run};
 
-const bool kRegistered[] = {
-    Register({"winx_zip_int2",
-              kInputs,
-              {"zipped_weight", "local_scale", "code_scale", "code_zp", "super_scale"},
-              {},
-              kSteps}),
-    Register({"winx_zip_int25", kInputs, {"zipped_weight", "super_scale"}, {}, kSteps})};
+const Op kZipInt2{"winx_zip_int2",
+                  kInputs,
+                  {"zipped_weight", "local_scale", "code_scale", "code_zp", "super_scale"},
+                  {},
+                  kSteps};
+const Op kZipInt25{"winx_zip_int25", kInputs, {"zipped_weight", "super_scale"}, {}, kSteps};
+
+const bool kRegistered[] = {Register<kZipInt2>(), Register<kZipInt25>()};
 
 }  // namespace
-}  // namespace paddle_ext
+}  // namespace paddle_ext::wintx

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import json
 import os
 import re
@@ -20,6 +21,8 @@ from paddle_ext.builder.target import Target, requested_archs
 from paddle_ext.errors import SetupError
 
 _MANIFEST = "manifest.json"
+INSTALLED_PACKAGE = "paddle_ext_ops"
+"""What `setup_ops.py install` installs. It holds builds just as the cache does."""
 
 
 @dataclass(frozen=True)
@@ -119,14 +122,20 @@ def _build(target: Target, folder: Path) -> Build:
     return build
 
 
+def _installed_roots() -> list[Path]:
+    spec = importlib.util.find_spec(INSTALLED_PACKAGE)
+    return [Path(folder) for folder in spec.submodule_search_locations or []] if spec else []
+
+
 def ensure_built(target: Target | None = None) -> Build:
-    """The library for `target`, or for this process. Builds it unless the cache has it whole."""
+    """The library for `target`, or for this process: an installed, a cached or else a new one."""
     target = target or Target.here()
     name = _name(target)
-    if build := _open(cache_root() / name):
-        return build
-    if not requested_archs() and (build := _open_wider(cache_root(), target)):
-        return build
+    for root in [*_installed_roots(), cache_root()]:
+        if build := _open(root / name):
+            return build
+        if not requested_archs() and (build := _open_wider(root, target)):
+            return build
     root = _writable_root(cache_root())
     with FileLock(root / f"{name}.lock"):
         return _open(root / name) or _build(target, root / name)

@@ -7,10 +7,12 @@ Python module links against it.
 from __future__ import annotations
 
 import json
+import os
 import sysconfig
 import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from paddle_ext.builder.target import SOURCES, Target
 from paddle_ext.builder.toolchain import PADDLE_LIBS, Compiler, Cuda, find_blas, find_cxx
@@ -37,12 +39,26 @@ class Unit:
         return [*self.compiler.command, f"-I{SOURCES}", *self.flags, str(self.source), *output]
 
 
+def _paddle_extension() -> Any:
+    """Paddle's include folders and flags, as a `setuptools.Extension`.
+
+    A CUDA build of Paddle 3 fails here when PADDLE_CUDA_ARCH_LIST is set, unless it is given nvcc's
+    flags and understands the list. We choose our own architectures, so we hide the variable.
+    """
+    arch_list = os.environ.pop("PADDLE_CUDA_ARCH_LIST", None)
+    try:
+        return cpp_extension.CppExtension([str(MODULE_SOURCE)])
+    finally:
+        if arch_list is not None:
+            os.environ["PADDLE_CUDA_ARCH_LIST"] = arch_list
+
+
 class Recipe:
     def __init__(self, target: Target) -> None:
         self.target = target
         self.cxx = find_cxx()
-        self.cuda = Cuda.find() if target.archs else None
-        self.extension = cpp_extension.CppExtension([str(MODULE_SOURCE)])
+        self.cuda = Cuda.find(target.archs) if target.archs else None
+        self.extension = _paddle_extension()
         if not Path(sysconfig.get_path("include"), "Python.h").exists():
             raise SetupError("Python.h was not found: install it (`apt-get install python3-dev`)")
 

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +17,11 @@ import paddle
 from paddle_ext.errors import SetupError
 
 PADDLE_LIBS = Path(paddle.__file__).parent / "libs"
+
+OLDEST_CUDA = (12, 0)
+# The architectures that need a newer toolkit. From sm_90 on, layer norm uses `st.async`.
+_FIRST_CUDA_FOR = {90: (12, 1), 100: (12, 8), 101: (12, 8), 120: (12, 8)}
+_FIRST_CUDA_FOR |= {103: (12, 9), 121: (12, 9), 110: (13, 0)}
 
 
 @dataclass(frozen=True)
@@ -62,15 +68,12 @@ class Cuda:
     cublas: Path
 
     @classmethod
-    def find(cls) -> Cuda:
+    def find(cls, archs: Sequence[int] = ()) -> Cuda:
+        """The toolkit, which must be able to compile for `archs`."""
         nvcc = _find_nvcc()
-        release = re.search(r"release (\d+)\.", nvcc.version)
-        major = int(release[1]) if release else 0
-        if major < 12:
-            raise SetupError(
-                f"{nvcc.command[0]} is from CUDA {major or '?'}: install the CUDA toolkit, "
-                "12 or newer, and name its folder in CUDA_HOME"
-            )
+        release = re.search(r"release (\d+)\.(\d+)", nvcc.version)
+        major, minor = map(int, release.groups()) if release else (0, 0)
+        _check_compiles_for(nvcc, (major, minor), archs)
         home = _home_of(nvcc)
         for root in [home, *nvidia_wheel_folders(major)]:
             libraries = [
@@ -86,6 +89,24 @@ class Cuda:
     def includes(self) -> list[str]:
         folders = [self.home / "include", self.home / "include/cccl", self.cublas_headers]
         return [f"-I{folder}" for folder in folders if folder.is_dir()]
+
+
+def _check_compiles_for(nvcc: Compiler, version: tuple[int, int], archs: Sequence[int]) -> None:
+    found = f"{nvcc.command[0]} is from CUDA {version[0] or '?'}.{version[1]}"
+    needs = [(_FIRST_CUDA_FOR.get(arch, OLDEST_CUDA), f"sm_{arch}") for arch in archs]
+    needed, who = max(needs, default=(OLDEST_CUDA, "paddle_ext"))
+    if version < needed:
+        raise SetupError(
+            f"{found}, and {who} needs {needed[0]}.{needed[1]} or newer: "
+            "install such a CUDA toolkit, and name its folder in CUDA_HOME"
+        )
+    listed = subprocess.run([*nvcc.command, "--list-gpu-code"], capture_output=True, text=True)
+    known = re.findall(r"sm_\d+", listed.stdout)
+    if known and (unknown := [name for _, name in needs if name not in known]):
+        raise SetupError(
+            f"{found}, which has no {unknown[0]}: install a CUDA toolkit that has, "
+            f"or name only its architectures in PADDLE_EXT_ARCHS ({', '.join(known)})"
+        )
 
 
 def _find_nvcc() -> Compiler:

@@ -1,36 +1,13 @@
-"""NumPy arrays to tensors and back, bfloat16 included, and the tolerance that results must meet."""
+"""The tolerance that results must meet."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import ml_dtypes
 import numpy as np
-import paddle
 
-from paddle_ext._dispatch import Tensor
+from paddle_ext._runtime.arrays import Array, for_paddle, to_array, to_tensor
 
-Array = Any
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-
-
-def for_paddle(array: Array) -> Array:
-    """Paddle takes bfloat16 as uint16."""
-    return array.view(np.uint16) if array.dtype == BFLOAT16 else array
-
-
-def to_tensor(array: Array | None, device: str, trainable: bool = False) -> Tensor:
-    """Runs no Paddle kernel, so it works wherever memory can be copied."""
-    if array is None:
-        return None
-    array = np.array(array, order="C")
-    place = paddle.CPUPlace() if device == "cpu" else paddle.CUDAPlace(0)
-    return paddle.to_tensor(for_paddle(array), place=place, stop_gradient=not trainable)
-
-
-def to_array(tensor: Tensor) -> Array:
-    array = np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
-    return array.view(BFLOAT16) if array.dtype == np.uint16 else array
+__all__ = ["Array", "error_in_tolerances", "for_paddle", "to_array", "to_tensor", "tolerance"]
 
 
 def tolerance(magnitudes: Array, dtype: str) -> Array:

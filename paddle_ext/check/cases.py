@@ -9,8 +9,7 @@ import numpy as np
 import paddle
 
 from paddle_ext import ops, quant
-from paddle_ext._dispatch import Tensor
-from paddle_ext._native import builtins_work_on_gpu
+from paddle_ext._runtime.compat import Tensor, builtins_work_on_gpu
 from paddle_ext.check import reference, samples
 from paddle_ext.check.arrays import Array, to_array, to_tensor
 from paddle_ext.check.weights import Weight

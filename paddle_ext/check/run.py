@@ -14,7 +14,7 @@ import paddle
 from tqdm import tqdm
 
 from paddle_ext import ops
-from paddle_ext._native import native
+from paddle_ext._runtime.loading import native
 from paddle_ext.builder import Target
 from paddle_ext.check.arrays import error_in_tolerances, to_array
 from paddle_ext.check.cases import Case, Cases

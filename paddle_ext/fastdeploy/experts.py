@@ -1,113 +1,77 @@
-"""The int2 experts of one layer: from float weights, or from a FastDeploy checkpoint."""
+"""Reads the experts of one layer from a FastDeploy checkpoint."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
 
-import numpy as np
-import paddle
-
-from paddle_ext import quant
-from paddle_ext._dispatch import Tensor, check_tensor
-from paddle_ext.check.arrays import for_paddle, to_array, to_tensor
+from paddle_ext._runtime.arrays import to_tensor
 from paddle_ext.checkpoint import Checkpoint, PathLike, Spec
-from paddle_ext.fastdeploy.layout import (
-    INT2,
-    Packed,
-    packed_specs,
-    shuffle_rows,
-    split_columns,
-    split_rows,
-)
-
-# A checkpoint's names for the tensors of a Packed.
-_SUFFIXES = ("quant_weight", "weight_scale", "code_scale", "code_zp", "super_scales")
-_LAYERS = ("up_gate_proj", "down_proj")
+from paddle_ext.formats import INT2, INT4, INT8, Format, half_for
+from paddle_ext.formats.base import CHUNK, Weight
+from paddle_ext.formats.experts import LAYERS, Experts, stack
 
 
-class Experts(NamedTuple):
-    """Stacks of [H, 2 * I] and [I, H] matrices, in the plain layout."""
-
-    up_gate: Packed
-    down: Packed
-    shuffled: bool
-    """Whether the rows of each group went through `shuffle_rows` before they were encoded."""
-
-    def split(self, rank: int, world_size: int) -> Experts:
-        """One rank's part of I, in whole groups. The ranks' results add up to the whole one."""
-        up_gate = split_columns(self.up_gate, rank, world_size, gated=True)
-        return Experts(up_gate, split_rows(self.down, rank, world_size), self.shuffled)
+def _key(kind: Format, layer: str, tensor: str) -> str:
+    return f"{layer}.{kind.checkpoint_names.get(tensor, tensor)}"
 
 
-def encode_experts(up_gate: Tensor, down: Tensor) -> Experts:
-    """From 16-bit floats [E, H, 2 * I], whose first I columns are the gates, and [E, I, H]."""
-    check_tensor("encode_experts", "up_gate", up_gate)
-    check_tensor("encode_experts", "down", down)
-    first, second = list(up_gate.shape), list(down.shape)
-    if len(second) != 3 or first != [second[0], second[2], 2 * second[1]]:
-        raise ValueError(
-            f"encode_experts: up_gate has shape {first} and down {second}; "
-            "they must be [E, H, 2 * I] and [E, I, H]"
-        )
-    stacks = [quant.winx_zip(shuffle_rows(w), INT2) for w in (up_gate, down)]
-    return Experts(Packed(*stacks[0]), Packed(*stacks[1]), shuffled=True)
-
-
-def _needed(file: Checkpoint, first_expert: str) -> dict[str, Spec]:
-    """What each expert must have, by the first one's sizes and dtype."""
-    name = f"{first_expert}.up_gate_proj.quant_weight"
-    shape = file.spec(name).shape
-    if len(shape) != 2 or shape[0] % 16 or shape[1] % 128:
+def _recognize(file: Checkpoint, up_gate: str) -> tuple[Format, int, int]:
+    """The format, H and I, by one expert's first layer. Only int2's bytes are unsigned."""
+    name = f"{up_gate}.quant_weight"
+    shape, dtype = file.spec(name)
+    rows, columns = shape if len(shape) == 2 else (-1, -1)
+    kind: Format
+    if dtype == "int8":
+        is_int8 = file.spec(f"{up_gate}.weight_scale").shape == [rows]
+        kind, hidden, both = (INT8, columns, rows) if is_int8 else (INT4, columns, 2 * rows)
+        needed = "[2 * I, H] for int8 or [I, H] for int4"
+    else:
+        kind, hidden, both, needed = INT2, 4 * rows, columns, "[H / 4, 2 * I]"
+    if hidden % CHUNK or both % (2 * CHUNK):
         raise ValueError(
             f"{name} in {file.path} has shape {shape}; "
-            "it must be [H / 4, 2 * I], with H and I multiples of 64"
+            f"it must be {needed}, with H and I multiples of 64"
         )
-    is_float16 = file.spec(f"{first_expert}.up_gate_proj.super_scales").dtype == "float16"
-    half = "float16" if is_float16 else "bfloat16"
-    hidden, inner, needed = 4 * shape[0], shape[1] // 2, {}
-    for layer, (k, n) in zip(_LAYERS, [(hidden, 2 * inner), (inner, hidden)], strict=True):
-        for suffix, spec in zip(_SUFFIXES, packed_specs(k, n, INT2, half).values(), strict=True):
-            needed[f"{layer}.{suffix}"] = Spec(*spec)
-    return needed
+    return kind, hidden, both // 2
 
 
-def _read(file: Checkpoint, expert: str, needed: dict[str, Spec], shuffled: bool) -> Experts:
-    tensors = []
-    for suffix, spec in needed.items():
-        name = f"{expert}.{suffix}"
-        if (found := file.spec(name)) != spec:
+def _read(file: Checkpoint, kind: Format, layer: str, k: int, n: int, half: str) -> Weight:
+    tensors = {}
+    for tensor, (shape, dtype) in kind.layout(k, n, -1, half).items():
+        name = _key(kind, layer, tensor)
+        if (found := file.spec(name)) != Spec(shape, dtype):
             raise ValueError(
-                f"{name} in {file.path} is {found.dtype} {found.shape}; "
-                f"it must be {spec.dtype} {spec.shape}"
+                f"{name} in {file.path} is {found.dtype} {found.shape}; it must be {dtype} {shape}"
             )
-        tensors.append(to_tensor(file.read(name), "cpu"))
-    return Experts(Packed(*tensors[:5]), Packed(*tensors[5:]), shuffled)
-
-
-def _stack(matrices: Sequence[Packed]) -> Packed:
-    stacks = (np.stack([to_array(t) for t in tensors]) for tensors in zip(*matrices, strict=True))
-    return Packed(*(paddle.to_tensor(for_paddle(stack)) for stack in stacks))
+        tensors[tensor] = to_tensor(file.read(name), "cpu")
+    return kind.weight(tensors)
 
 
 def load_experts(
-    path: PathLike, prefix: str, *, shuffled: bool, rank: int = 0, world_size: int = 1
+    path: PathLike, prefix: str, *, shuffled: bool | None = None, rank: int = 0, world_size: int = 1
 ) -> Experts:
     """Read `<prefix>.experts.<e>.<up_gate_proj | down_proj>.*` onto the current device.
 
-    A checkpoint does not say whether its rows are `shuffled`. Those that FastDeploy's fused kernel
-    reads are. With a `world_size`, only that `rank`'s part of each expert is kept.
+    The experts may be int2, int4 or int8. A checkpoint does not say whether int2 rows are
+    `shuffled`, so the caller must; those that FastDeploy's fused kernel reads are. int4 and int8
+    ignore it. With a `world_size`, only that `rank`'s part of each expert is kept.
     """
-    if not isinstance(shuffled, bool):
-        raise TypeError(f"load_experts: shuffled is {shuffled!r}; it must be True or False")
     file, pattern = Checkpoint(path), re.compile(re.escape(prefix) + r"\.experts\.(\d+)\.")
+    first = f"{prefix}.experts.0.{LAYERS[0]}"
+    kind, hidden, inner = _recognize(file, first)
+    if not isinstance(shuffled, bool) and (kind is INT2 or shuffled is not None):
+        raise TypeError(f"load_experts: shuffled is {shuffled!r}; it must be True or False")
+    shuffled = bool(shuffled) and kind is INT2
+    half = half_for(file.spec(_key(kind, first, kind.scale)).dtype)
+
+    def read(expert: int) -> Experts:
+        up_gate, down = (f"{prefix}.experts.{expert}.{layer}" for layer in LAYERS)
+        whole = Experts(
+            _read(file, kind, up_gate, hidden, 2 * inner, half),
+            _read(file, kind, down, inner, hidden, half),
+        )
+        return whole.split(rank, world_size)
+
     count = len({match[1] for name in file.specs if (match := pattern.match(name))})
-    needed = _needed(file, f"{prefix}.experts.0")
-    experts = [
-        _read(file, f"{prefix}.experts.{e}", needed, shuffled).split(rank, world_size)
-        for e in range(count)
-    ]
-    return Experts(
-        _stack([e.up_gate for e in experts]), _stack([e.down for e in experts]), shuffled
-    )
+    parts = list(map(read, range(count)))
+    return Experts(stack(p.up_gate for p in parts), stack(p.down for p in parts), shuffled)

@@ -2,33 +2,19 @@
 
 from __future__ import annotations
 
-import paddle
 from paddle.nn import Layer
 
-from paddle_ext import nn
-from paddle_ext._dispatch import Tensor
-from paddle_ext.checkpoint import PathLike
-from paddle_ext.models import files
-from paddle_ext.models.walk import (
-    Patterns,
-    Report,
-    named_layers,
-    replace,
-    why_skipped,
-)
+from paddle_ext._runtime import compat
+from paddle_ext.models import freezing, in_place
+from paddle_ext.models.kinds import Kind, kind_of
+from paddle_ext.models.patterns import Patterns
+from paddle_ext.models.report import Report, warn
+from paddle_ext.models.walk import choose_linear_layers, join, layers_of_kind, prepare_to_change
+from paddle_ext.nn.lora import scaling_for
 
 
-def _adapted(model: Layer) -> dict[str, nn.LoRALinear]:
-    return {name: layer for name, layer in named_layers(model) if isinstance(layer, nn.LoRALinear)}
-
-
-def _adapters(model: Layer) -> dict[str, Tensor]:
-    layers = _adapted(model)
-    return {
-        f"{name}.{key}".removeprefix("."): getattr(layers[name], key)
-        for name in layers
-        for key in ("lora_a", "lora_b")
-    }
+def _described(rank: int, scaling: float) -> str:
+    return f"rank {rank} and alpha {rank * scaling:g}"
 
 
 def add_lora(
@@ -39,63 +25,68 @@ def add_lora(
     include: Patterns = "*",
     exclude: Patterns = (),
 ) -> Report:
-    """Wrap float and quantized linear layers in LoRALinear, and freeze all but the adapters."""
-    report, new = Report(), {}
-    wrapped = {id(layer.base) for layer in _adapted(model).values()}
-    for name, layer in named_layers(model):
-        if not isinstance(layer, paddle.nn.Linear | nn.QuantizedLinear) or id(layer) in wrapped:
+    """Turn float and quantized linear layers into LoRALinear, and freeze all but the adapters."""
+    wanted, report = _described(rank, scaling_for(rank, alpha)), Report()
+    adapted = layers_of_kind(model, Kind.ADAPTED)
+    bases = {id(layer.base) for layer in adapted.values()}
+    chosen: dict[str, Layer] = {}
+    otherwise: dict[str, str] = {}
+    for name, layer in choose_linear_layers("add_lora", model, include, exclude, report).items():
+        if kind_of(layer) is Kind.ADAPTED:
+            found = _described(layer.lora_a.shape[1], layer.scaling)
+            report.skipped[name] = f"it already has an adapter of {found}"
+            otherwise |= {name: found} if found != wanted else {}
+        elif id(layer) in bases:
             continue
-        if reason := why_skipped(name, layer, include, exclude):
+        elif reason := in_place.why_unchangeable(layer, "base", "scaling", "lora_a", "lora_b"):
             report.skipped[name] = reason
         else:
-            new[layer] = nn.LoRALinear(layer, rank, alpha)
-            report.replaced[name] = f"LoRA of rank {rank}"
-    replace(model, new)
-    adapters = {id(tensor) for tensor in _adapters(model).values()}
-    if not adapters:
+            chosen[name] = layer
+    for name in adapted:
+        report.skipped.pop(join(name, "base"), None)
+    if not chosen and not adapted:
         raise ValueError(
-            f"include is {include!r}; "
-            "it must match one of the model's linear layers, and exclude must not"
+            f"include is {include!r}; it must match one of the model's linear layers, "
+            f"and exclude must not. {report}"
         )
-    for parameter in model.parameters():
-        parameter.trainable = id(parameter) in adapters
+    if otherwise:
+        name, found = next(iter(otherwise.items()))
+        warn(
+            f"add_lora: {len(otherwise)} layers already have other adapters, and do not get "
+            f"{wanted}; {name or 'the model'} keeps {found}. Call merge_lora first"
+        )
+    prepare_to_change(model)
+    for name, layer in chosen.items():
+        in_place.become_adapted(layer, rank, alpha)
+        report.replaced[name] = f"LoRA of rank {rank}"
+    freezing.freeze_all_but_adapters(model)
     return report
 
 
-def save_lora(model: Layer, path: PathLike) -> None:
-    """Write the adapters alone."""
-    layers = {name: {"scaling": layer.scaling} for name, layer in _adapted(model).items()}
-    if not layers:
-        raise ValueError("model has no adapters; it must have been through add_lora")
-    files.save(path, "lora", _adapters(model), layers)
-
-
-def load_lora(model: Layer, path: PathLike) -> None:
-    """Load into a model that `add_lora` has given adapters of the same rank."""
-    file, described = files.open_file(path, "lora")
-    adapters, layers = _adapters(model), _adapted(model)
-    for name, tensor in adapters.items():
-        files.check_tensor(file, name, files.spec_of(tensor))
-    files.refuse_extra(file, file.specs.keys() - adapters.keys())
-    for name in layers:
-        scaling = described.get(name, {}).get("scaling")
-        if not isinstance(scaling, int | float) or not abs(scaling) < 1e38:
-            raise ValueError(
-                f"{name} in {path} has scaling {scaling!r:.40}; it must be a finite number"
-            )
-    for name, tensor in adapters.items():
-        files.assign(tensor, file.read(name))
-    for name, layer in layers.items():
-        layer.scaling = described[name]["scaling"]
+def _why_unmergeable(layer: Layer) -> str | None:
+    if in_place.has_own_forward(layer):
+        return f"{type(layer).__name__} has its own forward"
+    if reason := in_place.why_unchangeable(layer.base):
+        return f"its base cannot be merged: {reason}"
+    if any(compat.forward_hooks(layer.base)):
+        return "its base has hooks, which would be lost"
+    return None
 
 
 def merge_lora(model: Layer) -> Report:
-    """Replace each LoRALinear by a float Linear with the update folded in."""
-    report = Report()
-    for name, layer in _adapted(model).items():
-        if not name:
-            report.skipped[name] = "it has no parent to hold its replacement; call its merged()"
-            continue
-        replace(model, {layer: layer.merged()})
-        report.replaced[name] = "paddle_ext.nn.Linear"
+    """Turn each LoRALinear into a float Linear with the update folded in, in place.
+
+    Once no adapter is left, what `add_lora` froze is trainable again.
+    """
+    adapted, report = layers_of_kind(model, Kind.ADAPTED), Report()
+    report.skipped = {n: why for n, layer in adapted.items() if (why := _why_unmergeable(layer))}
+    prepare_to_change(model)
+    if not report.skipped:
+        freezing.thaw(model)
+    for name, layer in adapted.items():
+        if name not in report.skipped:
+            in_place.become_merged(layer)
+            report.replaced[name] = "paddle_ext.nn.Linear"
+    if report.skipped or not adapted:
+        warn(f"merge_lora: {report}" if adapted else "merge_lora: the model has no adapters")
     return report

@@ -9,47 +9,46 @@ import numpy as np
 from tqdm import tqdm
 
 from paddle_ext import nn
-from paddle_ext.check.arrays import Array, to_array, to_tensor
+from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, PathLike, Spec
-from paddle_ext.models import files
-from paddle_ext.models.algos import layer_for
-from paddle_ext.models.walk import Patterns, matches
-from paddle_ext.nn.quantized import half_for
+from paddle_ext.formats import FORMATS, half_for
+from paddle_ext.models import files, layouts
+from paddle_ext.models.kinds import quantized_class
+from paddle_ext.models.layouts import EMBEDDINGS
+from paddle_ext.models.patterns import LEFT_OUT, Patterns, choose, matches
 
-# A checkpoint does not say which matrices are tables. These are the usual names.
-EMBEDDINGS = ["embed", "embed_in", "embed_tokens", "embed_positions", "*embedding", "*embeddings"]
-EMBEDDINGS += ["*_emb", "wte", "wpe", "shared", "relative_attention_bias"]
-
-
-def _matrices(source: Checkpoint) -> dict[str, Spec]:
-    """By layer name."""
-    return {
-        name.removesuffix(".weight"): spec
-        for name, spec in source.specs.items()
-        if name.endswith(".weight") and spec.is_float and len(spec.shape) == 2 and spec.nbytes
-    }
+# Tensors that only a quantized checkpoint has, by the last part of their names.
+_QUANTIZED_BY = {
+    "qweight": "GPTQ or AWQ",
+    "weight_packed": "compressed-tensors",
+    "quant_weight": "Paddle or FastDeploy",
+    "zipped_weight": "FastDeploy",
+    "absmax": "bitsandbytes",
+    "SCB": "bitsandbytes",
+}
 
 
-def _choose_layout(source: Checkpoint, layers: dict[str, Spec], asked: str | None) -> str:
-    """A bias tells [K, N] from [N, K]. Without one, PyTorch's files are taken to be [N, K]."""
-    witnesses = {}
-    for name, (shape, _) in layers.items():
-        bias = source.specs.get(f"{name}.bias")
-        if bias and shape[0] != shape[1] and bias.shape in (shape[:1], shape[1:]):
-            witnesses["NK" if bias.shape == shape[:1] else "KN"] = name
-    layout = asked or next(iter(witnesses), "NK" if source.metadata.get("format") == "pt" else "KN")
-    if against := next((name for other, name in witnesses.items() if other != layout), None):
-        raise ValueError(
-            f"{against}.weight has shape {layers[against].shape}, which with its bias cannot be "
-            f"{layout}; give the other layout, or exclude the layer"
-        )
-    return layout
+def _refuse_quantized(file: Checkpoint) -> None:
+    """Converting such a file would quantize only the few layers that it has left in float."""
+    needed = "it must be a float checkpoint"
+    if file.metadata.get("format", "").startswith("paddle_ext."):
+        raise ValueError(f"{file.path} has format {file.metadata['format']!r}; {needed}")
+    for name, spec in file.specs.items():
+        key = name.rpartition(".")[2]
+        is_integer_matrix = key == "weight" and len(spec.shape) == 2 and "int" in spec.dtype
+        if key in _QUANTIZED_BY or is_integer_matrix:
+            maker = _QUANTIZED_BY.get(key, "some other tool")
+            raise ValueError(
+                f"{file.path} has the {spec.dtype} tensor {name}, so it is already quantized, "
+                f"by {maker}; {needed}"
+            )
 
 
 def _relative_error(layer: nn.QuantizedLinear, weight: Array) -> float:
     """|W' - W| / |W|. It goes by rows, so that no whole float64 copy is made."""
-    error, total = 0.0, 0.0
-    for row, restored in zip(weight, to_array(layer._unpack()), strict=False):
+    kind, error, total = FORMATS[layer.algo], 0.0, 0.0
+    unpacked = to_array(kind.unpack(kind.weight(layer.packed()), layer.group_size))
+    for row, restored in zip(weight, unpacked, strict=False):
         exact = row.astype(np.float64)
         error += np.square(restored[: len(row)].astype(np.float64) - exact).sum()
         total += np.square(exact).sum()
@@ -68,29 +67,24 @@ def quantize_checkpoint(
 ) -> None:
     """Write a file for `load_quantized`, and print each layer's size and error.
 
-    `layout` is that of the linear weights: "KN" as in Paddle, or "NK" as in PyTorch.
+    `layout` is that of the linear weights: "KN" as in Paddle, or "NK" as in PyTorch. By
+    default the file's tensors and its config.json decide.
     """
-    kind, file = layer_for(algo, group_size), Checkpoint(source)
+    cls, file = quantized_class(algo, group_size), Checkpoint(source)
     if layout not in (None, "KN", "NK"):
         raise ValueError(f"layout is {layout!r}; it must be 'KN' or 'NK'")
-    if file.metadata.get("format", "").startswith("paddle_ext."):
-        raise ValueError(
-            f"{source} has format {file.metadata['format']!r}; it must be a float checkpoint"
-        )
+    _refuse_quantized(file)
     if os.path.exists(target) and any(path.samefile(target) for path in [file.path, *file.shards]):
         raise ValueError(f"{target} is part of the input; the output must be another file")
-    matrices = _matrices(file)
-    chosen = {
-        name: spec
-        for name, spec in matrices.items()
-        if matches(name, include) and not matches(name, exclude) and not matches(name, EMBEDDINGS)
-    }
+    matrices = layouts.matrices(file)
+    picked = choose("quantize", {name: [name] for name in matrices}, include, exclude)
+    chosen = {n: spec for n, spec in matrices.items() if n in picked and not matches(n, EMBEDDINGS)}
     if not chosen:
         raise ValueError(
             f"include is {include!r}; it must match a linear layer in {source}, "
             "and exclude must not"
         )
-    layout = _choose_layout(file, chosen, layout)
+    layout = layouts.choose_layout(file, chosen, layout)
 
     weights = {f"{name}.weight" for name in chosen}
     kept = {name: spec for name, spec in file.specs.items() if name not in weights}
@@ -98,7 +92,7 @@ def quantize_checkpoint(
     for name, (shape, dtype) in chosen.items():
         k, n = shape[::-1] if layout == "NK" else shape
         layers[name] = {"algo": algo, "group_size": group_size, "in_features": k, "out_features": n}
-        for key, spec in kind.layout(k, n, algo, group_size, half_for(dtype)).items():
+        for key, spec in cls.layout(k, n, algo, group_size, half_for(dtype)).items():
             if f"{name}.{key}" in specs:
                 raise ValueError(
                     f"{source} has the tensor {name}.{key}; it must be a float checkpoint"
@@ -109,7 +103,7 @@ def quantize_checkpoint(
         weight = file.read(f"{name}.weight")
         weight = weight.T if layout == "NK" else weight
         try:
-            layer = kind.from_weight(to_tensor(weight, "cpu"), None, algo, group_size)
+            layer = cls.from_weight(to_tensor(weight, "cpu"), None, algo, group_size)
         except ValueError as error:
             raise ValueError(f"{name}.weight in {source}: {error}") from None
         packed = [(f"{name}.{key}", to_array(tensor)) for key, tensor in layer.packed().items()]
@@ -130,7 +124,7 @@ def quantize_checkpoint(
         target, specs, arrays(), files.describe("quantized", layers) | {"linear_layout": layout}
     )
     for name in sorted(matrices.keys() - chosen.keys()):
-        reason = "an embedding" if matches(name, EMBEDDINGS) else "the patterns leave it out"
+        reason = "an embedding" if matches(name, EMBEDDINGS) else LEFT_OUT
         tqdm.write(f"{name:{width}}  kept: {reason}")
     before, after = (sum(spec.nbytes for spec in each.values()) for each in (file.specs, specs))
     tqdm.write(f"{'all tensors':{width}}  {_sizes(before, after)}  in {target}")

@@ -3,29 +3,30 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from paddle_ext._dispatch import Tensor, dtype_name
-from paddle_ext.check.arrays import Array, for_paddle, to_array
+from paddle_ext._runtime.arrays import Array, to_array
+from paddle_ext._runtime.compat import Tensor, has_values
+from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.checkpoint import DTYPES, Checkpoint, PathLike, Spec, parse_object
+from paddle_ext.models.atomic import replacing
 
 FORMAT_VERSION = 1
 Layers = dict[str, dict[str, Any]]
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
-def describe(kind: str, layers: Layers) -> dict[str, str]:
+def describe(kind: str, layers: Layers, adapters: Layers | None = None) -> dict[str, str]:
     """A file's metadata."""
     return {
         "format": f"paddle_ext.{kind}",
         "format_version": str(FORMAT_VERSION),
         "layers": json.dumps(layers),
-    }
+    } | ({"adapters": json.dumps(adapters)} if adapters else {})
 
 
 def write(
@@ -34,15 +35,14 @@ def write(
     arrays: Iterable[tuple[str, Array]],
     metadata: dict[str, str],
 ) -> None:
-    """Holds one array at a time, where the library's writer needs them all at once."""
+    """Holds one array at a time. The writer of the safetensors library needs them all at once."""
     path = Path(path)
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise ValueError(f"path is {path}; it must name a file in a folder that exists")
     entries: dict[str, Any] = {}
     end = 0
-    for name in sorted(
-        specs, key=lambda name: -np.dtype(specs[name].dtype).itemsize
-    ):  # To align them.
+    widest_first = sorted(specs, key=lambda name: -np.dtype(specs[name].dtype).itemsize)
+    for name in widest_first:  # In this order, every tensor is aligned.
         spec = specs[name]
         if spec.dtype not in _CODES:
             raise ValueError(f"{name} has dtype {spec.dtype}, which safetensors cannot hold")
@@ -55,30 +55,25 @@ def write(
     header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
     header += b" " * (-len(header) % 8)
 
-    partial = path.with_name(f".{path.name}.partial-{os.urandom(4).hex()}")
-    try:
-        with partial.open("xb") as file:
-            file.write(len(header).to_bytes(8, "little") + header)
-            for name, array in arrays:
-                assert Spec(list(array.shape), array.dtype.name) == specs[name], name
-                file.seek(8 + len(header) + entries.pop(name)["data_offsets"][0])
-                file.write(array.ravel().view(np.uint8))
-            assert not entries, list(entries)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for name, array in arrays:
+            assert Spec(list(array.shape), array.dtype.name) == specs[name], name
+            file.seek(8 + len(header) + entries.pop(name)["data_offsets"][0])
+            file.write(array.ravel().view(np.uint8))
+        assert not entries, list(entries)
 
 
 def spec_of(tensor: Tensor) -> Spec:
     return Spec(list(tensor.shape), dtype_name(tensor))
 
 
-def save(path: PathLike, kind: str, tensors: Mapping[str, Tensor], layers: Layers) -> None:
+def save(path: PathLike, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+    if empty := next((name for name, tensor in tensors.items() if not has_values(tensor)), None):
+        raise ValueError(f"{empty} was made under LazyGuard and has no values; it must have some")
     arrays = ((name, to_array(tensor)) for name, tensor in tensors.items())
     specs = {name: spec_of(tensor) for name, tensor in tensors.items()}
-    write(path, specs, arrays, describe(kind, layers))
+    write(path, specs, arrays, metadata)
 
 
 def open_file(path: PathLike, kind: str) -> tuple[Checkpoint, Layers]:
@@ -91,13 +86,17 @@ def open_file(path: PathLike, kind: str) -> tuple[Checkpoint, Layers]:
         raise ValueError(
             f"{path} has format version {version}; this paddle_ext reads {FORMAT_VERSION}"
         )
-    layers = parse_object(file.metadata.get("layers", "{}").encode(), f"`layers` in {path}")
+    return file, described_layers(file, "layers")
+
+
+def described_layers(file: Checkpoint, key: str) -> Layers:
+    layers = parse_object(file.metadata.get(key, "{}").encode(), f"`{key}` in {file.path}")
     for name, options in layers.items():
         if not isinstance(options, dict):
             raise ValueError(
-                f"{path} describes {name} as {options!r:.40}; it must be a JSON object"
+                f"{file.path} describes {name} as {options!r:.40}; it must be a JSON object"
             )
-    return file, layers
+    return layers
 
 
 def check_tensor(file: Checkpoint, name: str, needed: Spec, exact: bool = False) -> None:
@@ -118,8 +117,3 @@ def check_tensor(file: Checkpoint, name: str, needed: Spec, exact: bool = False)
 def refuse_extra(file: Checkpoint, names: Iterable[str]) -> None:
     if extra := sorted(names):
         raise ValueError(f"{file.path} has the tensor {extra[0]}, which the model lacks")
-
-
-def assign(tensor: Tensor, array: Array) -> None:
-    """Converts the array to the tensor's dtype."""
-    tensor.set_value(for_paddle(np.asarray(array, dtype_name(tensor), order="C")))

@@ -1,8 +1,7 @@
-"""`patch` changes the class of a layer and nothing else, so all that refers to it stays valid."""
+"""`patch` gives layers our kernels. It changes their class and nothing else."""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,76 +9,99 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_ext import nn
-from paddle_ext.models.walk import Report, has_forward_of, named_layers
+from paddle_ext._runtime import compat
+from paddle_ext.models import in_place
+from paddle_ext.models.kinds import PATCH_TARGETS, known, looks_like, why_unknown
+from paddle_ext.models.probing import why_it_differs
+from paddle_ext.models.report import Report, warn
+from paddle_ext.models.walk import named_layers, prepare_to_change
 
-_OURS = (nn.LayerNorm, nn.RMSNorm, nn.Linear)
-_BUILTINS = {paddle.nn.LayerNorm: nn.LayerNorm, paddle.nn.Linear: nn.Linear}
 _EPSILON_NAMES = ("_epsilon", "epsilon", "eps", "variance_epsilon", "_eps")
 
 
-@functools.cache
-def _patched_class(original: type, ours: type) -> type:
-    """A class of the user's keeps its other methods, and `isinstance` still knows it."""
-    return ours if issubclass(ours, original) else type(original.__name__, (ours, original), {})
+class _Skip(Exception):
+    """Holds the reason why a layer cannot be ours."""
 
 
-def _state_to_add(layer: Layer, ours: type) -> dict[str, Any]:
-    """What our forward reads and the layer lacks. Raises, with the reason, if it cannot be ours."""
+def _state_to_add(layer: Layer, ours: type[Layer]) -> dict[str, Any]:
+    """What our forward reads and the layer lacks."""
     weight = getattr(layer, "weight", None)
     if weight is None and not isinstance(layer, paddle.nn.LayerNorm):
-        raise ValueError("it has no `weight`")
+        raise _Skip("it has no `weight`")
     state: dict[str, Any] = {} if ours is nn.RMSNorm else {"bias": None}
-    if ours is not nn.Linear:
+    if ours is nn.Linear:
+        if reason := in_place.why_not_a_matrix(weight, getattr(layer, "bias", None)):
+            raise _Skip(reason)
+    else:
         epsilon = next((getattr(layer, n) for n in _EPSILON_NAMES if hasattr(layer, n)), None)
         if epsilon is None:
-            raise ValueError(f"it has none of {', '.join(_EPSILON_NAMES)}")
+            raise _Skip(f"it has none of {', '.join(_EPSILON_NAMES)}")
         if not 0 <= epsilon <= 1e-3:
-            raise ValueError(f"its epsilon is {epsilon}, and the op takes 0 to 0.001")
-        state |= {"_epsilon": epsilon, "_normalized_shape": list(getattr(weight, "shape", []))}
+            raise _Skip(f"its epsilon is {epsilon}, and the op takes 0 to 0.001")
+        state |= compat.norm_attributes(getattr(weight, "shape", []), epsilon)
     return {name: value for name, value in state.items() if not hasattr(layer, name)}
+
+
+def _patch_layer(layer: Layer, ours: type[Layer], is_mapped: bool) -> None:
+    theirs = type(layer)
+    if compat.overrides_forward(layer) if is_mapped else in_place.has_own_forward(layer):
+        raise _Skip(f"{theirs.__name__} has its own forward")
+    state = _state_to_add(layer, ours)
+    is_builtin = not in_place.has_own_forward(layer) and known(layer).patched is ours  # type: ignore[union-attr]
+    if not is_builtin and (reason := why_it_differs(layer, ours, state)):
+        warn(f"patch: {reason}, so such layers are left alone")
+        raise _Skip(reason)
+    vars(layer).update(state, **{in_place.BEFORE_PATCH: (theirs, list(state))})
+    in_place.set_class(layer, ours)
 
 
 def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
     """Put our LayerNorm and Linear into `model`, in place.
 
     Parameters, tied weights, hooks and `state_dict` keys stay as they are. A class with its own
-    `forward` is left alone unless `mapping` names it, as in `{LlamaRMSNorm: nn.RMSNorm}`.
+    `forward` is left alone unless `mapping` names it, as in `{LlamaRMSNorm: nn.RMSNorm}`. Each such
+    layer is first tried on a small input, and left alone if it computes something else.
     """
-    mapping = mapping or {}
+    mapping, layers, report = mapping or {}, named_layers(model), Report()
     for theirs, target in mapping.items():
-        if target not in _OURS:
+        if target not in PATCH_TARGETS:
             raise ValueError(
                 f"mapping takes {theirs!r} to {target!r}; "
                 "it must be paddle_ext.nn's LayerNorm, RMSNorm or Linear"
             )
-    report = Report()
-    for name, layer in named_layers(model):
-        original: type = type(layer)
-        builtin = next((c for c in _BUILTINS if isinstance(layer, c)), None)
-        ours = mapping.get(original) or _BUILTINS.get(builtin)
-        if ours is None or isinstance(layer, _OURS):
-            continue
-        if not has_forward_of(layer, original if original in mapping else builtin or original):
-            report.skipped[name] = f"{original.__name__} has its own forward"
-            continue
-        try:
-            state = _state_to_add(layer, ours)
-        except ValueError as reason:
-            report.skipped[name] = str(reason)
-            continue
-        vars(layer).update(state, _before_patch=(original, list(state)))
-        layer.__class__ = _patched_class(original, ours)
-        report.replaced[name] = f"paddle_ext.nn.{ours.__name__}"
+        if not isinstance(theirs, type):
+            raise TypeError(f"mapping has the key {theirs!r}; its keys must be layer classes")
+        if not any(isinstance(layer, theirs) for _, layer in layers):
+            warn(f"patch: mapping names {theirs.__name__}, and the model has no such layer")
+    prepare_to_change(model)
+    has_ours = False
+    for name, layer in layers:
+        entry = known(layer)
+        if entry and not entry.patched:
+            has_ours = True
+        elif ours := mapping.get(type(layer), entry and entry.patched):
+            try:
+                _patch_layer(layer, ours, type(layer) in mapping)
+                report.replaced[name] = f"paddle_ext.nn.{ours.__name__}"
+            except _Skip as reason:
+                report.skipped[name] = str(reason)
+        elif kind := looks_like(layer):
+            report.skipped[name] = why_unknown(layer, kind)
+    if not report.replaced and not has_ours:
+        warn(f"patch replaced nothing: {report}")
     return report
 
 
 def unpatch(model: Layer) -> Report:
-    """Undo `patch`."""
-    report = Report()
-    for name, layer in named_layers(model):
-        if "_before_patch" in vars(layer):
-            layer.__class__, added = vars(layer).pop("_before_patch")
+    """Undo `patch`. A layer that has since been quantized stays as it is."""
+    layers, report = named_layers(model), Report()
+    prepare_to_change(model)
+    for name, layer in layers:
+        entry = known(layer)
+        if in_place.BEFORE_PATCH in vars(layer) and entry and entry.cls in PATCH_TARGETS:
+            theirs, added = vars(layer).pop(in_place.BEFORE_PATCH)
+            compat.set_class(layer, theirs)
             for attribute in added:
                 vars(layer).pop(attribute, None)
-            report.replaced[name] = type(layer).__name__
+            report.replaced[name] = theirs.__name__
     return report

@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any
 
-import paddle
+import numpy as np
 from paddle.nn import Layer
 
 from paddle_ext import nn
-from paddle_ext._dispatch import Tensor, dtype_name
-from paddle_ext.check.arrays import for_paddle
+from paddle_ext._runtime import compat
+from paddle_ext._runtime.arrays import to_tensor
+from paddle_ext._runtime.compat import Tensor
 from paddle_ext.checkpoint import Checkpoint, PathLike, Spec
-from paddle_ext.models import files
-from paddle_ext.models.algos import layer_for
-from paddle_ext.models.walk import (
-    Patterns,
-    layer_at,
-    matches,
-    named_layers,
-    replace,
-    why_not_replaceable,
-)
-from paddle_ext.nn.quantized import features, half_for
+from paddle_ext.formats import half_for
+from paddle_ext.models import files, in_place
+from paddle_ext.models.kinds import Kind, kind_of, quantized_class
+from paddle_ext.models.lora_files import describe_adapters, read_scalings
+from paddle_ext.models.patterns import Patterns, matches
+from paddle_ext.models.report import warn
+from paddle_ext.models.state import Assignments
+from paddle_ext.models.walk import join, layer_at, layers_of_kind, prepare_to_change
+from paddle_ext.nn.quantized import features, float_dtype, stored_weight
 
 _OPTIONS = ("algo", "group_size", "in_features", "out_features")
 
@@ -31,17 +29,29 @@ def save_quantized(model: Layer, path: PathLike) -> None:
     """Write the model's whole state to one safetensors file."""
     layers = {
         name: {key: getattr(layer, key) for key in _OPTIONS}
-        for name, layer in named_layers(model)
-        if isinstance(layer, nn.QuantizedLinear)
+        for name, layer in layers_of_kind(model, Kind.QUANTIZED).items()
     }
-    files.save(path, "quantized", model.state_dict(), layers)
+    files.save(
+        path, model.state_dict(), files.describe("quantized", layers, describe_adapters(model))
+    )
 
 
-def _read_layer(file: Checkpoint, name: str, described: Any, old: Layer | None) -> Layer:
-    """The file's layer `name`, with the bias of `old`, whose place it will take."""
-    if old is None or why_not_replaceable(name, old):
+def _why_not_loadable(name: str, layer: Layer | None) -> str | None:
+    if layer is None and name.rpartition(".")[2] == "base":
+        return "it was saved with adapters, so call add_lora first"
+    if kind_of(layer) is Kind.ADAPTED:
+        return "it was saved without adapters, so call add_lora afterwards"
+    if kind_of(layer) not in (Kind.LINEAR, Kind.QUANTIZED):
+        return "the model has no such layer" if layer is None else f"it is a {type(layer).__name__}"
+    return in_place.why_unchangeable(layer)
+
+
+def _read_layer(file: Checkpoint, name: str, described: Any, old: Layer) -> nn.QuantizedLinear:
+    """The file's packed weight for the model's layer `old`, as a layer without a bias."""
+    if reason := _why_not_loadable(name, old):
         raise ValueError(
-            f"{file.path} has the quantized layer {name}; the model must have such a Linear"
+            f"{file.path} has the quantized layer {name}; "
+            f"the model must have such a Linear ({reason})"
         )
     k, n = features(old)
     if (sizes := [described.get("in_features", k), described.get("out_features", n)]) != [k, n]:
@@ -50,62 +60,70 @@ def _read_layer(file: Checkpoint, name: str, described: Any, old: Layer | None) 
         )
     algo, group_size = described.get("algo"), described.get("group_size")
     try:
-        layer = layer_for(algo, group_size)
+        cls = quantized_class(algo, group_size)
     except ValueError as error:
         raise ValueError(f"{name} in {file.path}: {error}") from None
-    scale = file.specs.get(f"{name}.{layer.SCALE}")
-    layout = layer.layout(k, n, algo, group_size, half_for(scale.dtype if scale else ""))
-    is_quantized = isinstance(old, nn.QuantizedLinear)
-    place = getattr(old, old.SCALE if is_quantized else "weight").place
-    packed = {}
+    scale = file.specs.get(join(name, cls.SCALE))
+    layout = cls.layout(k, n, algo, group_size, half_for(scale.dtype if scale else ""))
+    place, packed = compat.place_of(stored_weight(old)), {}
     for key, spec in layout.items():
-        files.check_tensor(file, f"{name}.{key}", Spec(*spec), exact=True)
-        packed[key] = paddle.to_tensor(for_paddle(file.read(f"{name}.{key}")), place=place)
-    new = layer(
-        **packed, bias=old.bias, algo=algo, group_size=group_size, in_features=k, out_features=n
-    )
-    new.float_dtype = old.float_dtype if is_quantized else dtype_name(old.weight)
+        files.check_tensor(file, join(name, key), Spec(*spec), exact=True)
+        packed[key] = to_tensor(file.read(join(name, key)), place)
+    new = cls(**packed, bias=None, algo=algo, group_size=group_size, in_features=k, out_features=n)
+    new.float_dtype = float_dtype(old)
     return new
 
 
-def _match_the_rest(
-    file: Checkpoint, model: Layer, new: dict[Layer, Layer], ignore: Patterns
-) -> list[tuple[Tensor, str, bool]]:
-    """Each tensor that stays in the model, its name in the file, and whether to transpose it."""
-    state, known, names_of = model.state_dict(), set(), defaultdict(list)
-    for name, tensor in state.items():
+def _same_weight(first: nn.QuantizedLinear, second: nn.QuantizedLinear) -> bool:
+    pairs = zip(first.packed().values(), second.packed().values(), strict=False)
+    return first is second or all(np.array_equal(a.numpy(), b.numpy()) for a, b in pairs)
+
+
+def _other_tensors(
+    file: Checkpoint, model: Layer, new: dict[Layer, nn.QuantizedLinear], ignore: Patterns
+) -> dict[str, Tensor]:
+    """The model's tensors, less the weights that are replaced. Refuses a file that has more."""
+    tensors, packed = {}, set()
+    for name, tensor in model.state_dict().items():
         prefix, _, key = name.rpartition(".")
-        if key != "bias" and (owner := layer_at(model, prefix)) in new:
-            known |= {f"{prefix}.{key}" for key in new[owner].packed()}
+        owner = layer_at(model, prefix)
+        if owner in new and key in in_place.weight_names(owner):
+            packed |= {join(prefix, key) for key in new[owner].packed()}
         else:
-            known.add(name)
-            names_of[id(tensor)].append(name)
-    found = []
-    for names in names_of.values():  # A tied tensor has several, and the file needs only one.
-        name = next((name for name in names if name in file.specs), names[0])
-        prefix, _, key = name.rpartition(".")
-        is_linear = key == "weight" and isinstance(layer_at(model, prefix), paddle.nn.Linear)
-        flips = is_linear and file.metadata.get("linear_layout") == "NK"
-        shape, dtype = files.spec_of(state[name])
-        files.check_tensor(file, name, Spec(shape[::-1] if flips else shape, dtype))
-        found.append((state[name], name, flips))
-    extra = [name for name in file.specs.keys() - known if not matches(name, ignore)]
-    files.refuse_extra(file, extra)
-    return found
+            tensors[name] = tensor
+    extra = file.specs.keys() - tensors.keys() - packed
+    files.refuse_extra(file, (name for name in extra if not matches(name, ignore)))
+    return tensors
 
 
 def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> None:
     """Load what `save_quantized` or the `quantize` command wrote.
 
-    The model has the same structure, and may be float or quantized. A file that does not fit raises
-    before the model is changed. `ignore` has patterns for tensors that the model may lack.
+    The model has the same structure, and may be float or quantized. Built under `paddle.LazyGuard`,
+    it never holds the float weights that are replaced. A file that does not fit raises before the
+    model is changed. `ignore` has patterns for tensors that the model may lack.
     """
-    named_layers(model)  # Refuses what is not a model.
+    has_adapters = bool(layers_of_kind(model, Kind.ADAPTED))
     file, described = files.open_file(path, "quantized")
-    new = {}
+    new: dict[Layer, nn.QuantizedLinear] = {}
     for name, options in described.items():
         old = layer_at(model, name)
-        new[old] = _read_layer(file, name, options, old)
-    for tensor, name, flips in _match_the_rest(file, model, new, ignore):
-        files.assign(tensor, file.read(name).T if flips else file.read(name))
-    replace(model, new)
+        read = _read_layer(file, name, options, old)
+        if not _same_weight(new.setdefault(old, read), read):
+            raise ValueError(
+                f"{name} in {path} differs from another layer there; "
+                "they must be equal, as the model holds them as one layer"
+            )
+    assignments = Assignments(file, model, _other_tensors(file, model, new, ignore))
+    scalings = {}
+    if "adapters" in file.metadata:
+        scalings = read_scalings(model, files.described_layers(file, "adapters"), path)
+    elif has_adapters:
+        warn(f"{path} does not hold the adapters' alpha; they keep the one that add_lora was given")
+
+    prepare_to_change(model)
+    for old, quantized in new.items():
+        in_place.become_quantized(old, quantized)
+    assignments.apply()
+    for layer, scaling in scalings.items():
+        layer.scaling = scaling

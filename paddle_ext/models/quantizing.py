@@ -4,34 +4,45 @@ from __future__ import annotations
 
 from collections import Counter
 
-import paddle
 from paddle.nn import Layer
 from tqdm import tqdm
 
-from paddle_ext.models.algos import layer_for
-from paddle_ext.models.walk import (
-    Patterns,
-    Report,
-    layer_at,
-    named_layers,
-    replace,
-    why_skipped,
-)
+from paddle_ext._runtime import compat
+from paddle_ext.models import in_place
+from paddle_ext.models.kinds import Kind, kind_of, quantized_class
+from paddle_ext.models.patterns import Patterns
+from paddle_ext.models.report import Report, warn
+from paddle_ext.models.walk import choose_linear_layers, join, named_layers, prepare_to_change
 
 
-def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) -> list[str]:
-    layers = list(named_layers(model))
-    owners = Counter(id(p) for _, layer in layers for p in layer._parameters.values())
-    chosen = []
-    for name, layer in layers:
-        if not isinstance(layer, paddle.nn.Linear):
+def _described(algo: str, group_size: int) -> str:
+    return algo + (f", groups of {group_size}" if group_size > 0 else "")
+
+
+def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) -> dict[str, Layer]:
+    """The float and quantized layers to work on. An adapter is among them by way of its base."""
+    layers = named_layers(model)
+    owners = Counter(id(p) for _, layer in layers for p in compat.own_parameters(layer).values())
+    chosen = {}
+    for name, layer in choose_linear_layers("quantize", model, include, exclude, report).items():
+        if kind_of(layer) is Kind.QUANTIZED:
+            chosen[name] = layer
+        elif kind_of(layer) is Kind.ADAPTED:
             continue
-        if reason := why_skipped(name, layer, include, exclude):
+        elif reason := in_place.why_unchangeable(layer, "algo", "group_size"):
             report.skipped[name] = reason
         elif owners[id(layer.weight)] > 1:
             report.skipped[name] = "its weight is tied to another layer's"
+        elif not compat.has_values(layer.weight):
+            raise ValueError(
+                f"{join(name, 'weight')} was made under LazyGuard and has no values; it must be "
+                "initialized first. load_quantized fills such a model from a file"
+            )
         else:
-            chosen.append(name)
+            chosen[name] = layer
+    for name, layer in layers:
+        if kind_of(layer) is Kind.ADAPTED:
+            report.skipped.pop(name, None)
     return chosen
 
 
@@ -49,12 +60,27 @@ def quantize(
     Each float weight is let go before the next layer is touched. `include` and `exclude` are
     shell-style patterns for a layer's name or its last parts, such as "lm_head" or "layers.0.*".
     """
-    kind, report = layer_for(algo, group_size), Report()
-    for name in tqdm(_choose(model, include, exclude, report), "quantizing", disable=not progress):
-        linear = layer_at(model, name)
+    cls, wanted, report = quantized_class(algo, group_size), _described(algo, group_size), Report()
+    chosen = _choose(model, include, exclude, report)
+    prepare_to_change(model)
+    otherwise: dict[str, str] = {}
+    for name, layer in tqdm(chosen.items(), "quantizing", disable=not progress):
+        if kind_of(layer) is Kind.QUANTIZED:
+            found = _described(layer.algo, layer.group_size)
+            report.skipped[name] = f"it is already {found}"
+            otherwise |= {name: found} if found != wanted else {}
+            continue
         try:
-            replace(model, {linear: kind.from_linear(linear, algo, group_size)})
+            in_place.become_quantized(layer, cls.from_linear(layer, algo, group_size))
         except ValueError as error:
-            raise ValueError(f"{name}.weight: {error}") from None
-        report.replaced[name] = algo + (f", groups of {group_size}" if group_size > 0 else "")
+            raise ValueError(f"{join(name, 'weight')}: {error}") from None
+        report.replaced[name] = wanted
+    if otherwise:
+        name, found = next(iter(otherwise.items()))
+        warn(
+            f"quantize: {len(otherwise)} layers are already quantized in another way, and do not "
+            f"become {wanted}; {name or 'the model'} stays {found}. Start from the float model"
+        )
+    elif not chosen:
+        warn(f"quantize replaced nothing: {report}")
     return report

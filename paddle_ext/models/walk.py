@@ -1,87 +1,80 @@
-"""Finding layers in a model, putting others in their place, and saying what was done."""
+"""Finding the layers of a model."""
 
 from __future__ import annotations
 
-import fnmatch
-import functools
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections import defaultdict
 
-import paddle
 from paddle.nn import Layer
 
-from paddle_ext import nn
-
-Patterns = str | Sequence[str]
-_HOOKS = ("_forward_pre_hooks", "_forward_post_hooks")
-
-
-@dataclass
-class Report:
-    """By layer name: what each became, or why it was left alone."""
-
-    replaced: dict[str, str] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
-
-    def __str__(self) -> str:
-        lines = [f"{len(self.replaced)} layers replaced, {len(self.skipped)} skipped"]
-        lines += [f"  {name or '(the model)'}: {what}" for name, what in self.replaced.items()]
-        lines += [
-            f"  {name or '(the model)'}: skipped, {why}" for name, why in self.skipped.items()
-        ]
-        return "\n".join(lines)
+from paddle_ext._runtime import compat
+from paddle_ext.models.kinds import LINEAR_KINDS, Kind, kind_of, looks_like, why_unknown
+from paddle_ext.models.patterns import LEFT_OUT, Patterns, choose
+from paddle_ext.models.report import Report
 
 
-def named_layers(model: Layer) -> Iterator[tuple[str, Layer]]:
+def named_layers(model: Layer) -> list[tuple[str, Layer]]:
     """The model and each layer in it, once."""
     if not isinstance(model, Layer):
         raise TypeError(f"model is a {type(model).__name__}; it must be a paddle.nn.Layer")
-    return model.named_sublayers(include_self=True)
+    return list(model.named_sublayers(include_self=True))
+
+
+def layers_of_kind(model: Layer, kind: Kind) -> dict[str, Layer]:
+    return {name: layer for name, layer in named_layers(model) if kind_of(layer) is kind}
+
+
+def join(prefix: str, name: str) -> str:
+    """The model itself has the empty name."""
+    return f"{prefix}.{name}" if prefix else name
 
 
 def layer_at(model: Layer, name: str) -> Layer | None:
     """By any of its names: a model may hold a layer twice."""
-    parts = name.split(".") if name else []
-    return functools.reduce(
-        lambda layer, key: getattr(layer, "_sub_layers", {}).get(key), parts, model
-    )
+    layer = model
+    for key in name.split(".") if name else []:
+        layer = None if layer is None else compat.own_sublayers(layer).get(key)
+    return layer
 
 
-def matches(name: str, patterns: Patterns) -> bool:
-    """A pattern is a shell-style one, for the whole name or for its last parts."""
-    patterns = [patterns] if isinstance(patterns, str) else patterns
-    return any(
-        fnmatch.fnmatchcase(name, p) or fnmatch.fnmatchcase(name, f"*.{p}") for p in patterns
-    )
+def _all_names(model: Layer) -> dict[int, list[str]]:
+    """By a layer's id. An adapter and its base are one layer to a user, so each has both names."""
+    names = defaultdict(list)
+
+    def visit(layer: Layer, name: str, parents: tuple[int, ...]) -> None:
+        names[id(layer)].append(name)
+        if kind_of(layer) is Kind.ADAPTED:
+            names[id(layer)].append(join(name, "base"))
+            names[id(layer.base)].append(name)
+        for key, child in compat.own_sublayers(layer).items():
+            if child is not None and id(child) not in parents:
+                visit(child, join(name, key), (*parents, id(child)))
+
+    visit(model, "", (id(model),))
+    return names
 
 
-def has_forward_of(layer: Layer, *classes: type) -> bool:
-    return "forward" not in vars(layer) and any(type(layer).forward is c.forward for c in classes)  # type: ignore[attr-defined]
+def choose_linear_layers(
+    tool: str, model: Layer, include: Patterns, exclude: Patterns, report: Report
+) -> dict[str, Layer]:
+    """The linear layers that the patterns choose, of every kind. The report gets the others.
+
+    That includes the layers of unknown classes that look like linear ones.
+    """
+    layers = {
+        name: layer
+        for name, layer in named_layers(model)
+        if (kind_of(layer) or looks_like(layer)) in LINEAR_KINDS
+    }
+    names = _all_names(model)
+    chosen = choose(tool, {n: names[id(layer)] for n, layer in layers.items()}, include, exclude)
+    for name, layer in layers.items():
+        if name not in chosen:
+            report.skipped[name] = LEFT_OUT
+        elif not kind_of(layer):
+            report.skipped[name] = why_unknown(layer, Kind.LINEAR)
+    return {name: layer for name, layer in layers.items() if name not in report.skipped}
 
 
-def why_not_replaceable(name: str, layer: Layer) -> str | None:
-    if not name:
-        return "it has no parent to hold its replacement"
-    if not has_forward_of(layer, paddle.nn.Linear, nn.Linear, nn.QuantizedLinear):
-        return f"{type(layer).__name__} has its own forward"
-    if isinstance(layer, paddle.nn.Linear) and "weight" not in layer._parameters:
-        return "its weight is computed, as by weight_norm"
-    return None
-
-
-def why_skipped(name: str, layer: Layer, include: Patterns, exclude: Patterns) -> str | None:
-    if not matches(name, include) or matches(name, exclude):
-        return "the patterns leave it out"
-    return why_not_replaceable(name, layer)
-
-
-def replace(model: Layer, replacements: Mapping[Layer, Layer]) -> None:
-    """Everywhere that the model holds an old layer. Its hooks and training mode move to the new."""
-    for _, parent in list(named_layers(model)):
-        for key, child in parent._sub_layers.items():
-            parent._sub_layers[key] = replacements.get(child, child)
-    for old, new in replacements.items():
-        new.training = old.training
-        for hooks in [name for name in vars(old) if name.startswith(_HOOKS)]:
-            # A swap, so that the hooks' handles can still remove them.
-            vars(new)[hooks], vars(old)[hooks] = vars(old)[hooks], vars(new)[hooks]
+def prepare_to_change(model: Layer) -> None:
+    """Call this before a change, so that no program that `to_static` has traced outlives it."""
+    compat.forget_traced_programs([*model.parameters(), *model.buffers()])

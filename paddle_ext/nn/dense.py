@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 
 from paddle_ext import functional
-from paddle_ext._dispatch import Tensor
+from paddle_ext._runtime.compat import Tensor, norm_attributes, norm_settings
 
 
 class Linear(paddle.nn.Linear):
@@ -21,8 +21,9 @@ class LayerNorm(paddle.nn.LayerNorm):
     """With `residual`, normalizes input + residual and returns (out, input + residual)."""
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        shape, epsilon = norm_settings(self)
         return functional.layer_norm(
-            input, self._normalized_shape, self.weight, self.bias, self._epsilon, residual=residual
+            input, shape, self.weight, self.bias, epsilon, residual=residual
         )
 
 
@@ -34,19 +35,17 @@ class RMSNorm(paddle.nn.Layer):
     ) -> None:
         super().__init__()
         shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-        self._normalized_shape = list(shape)
-        self._epsilon = epsilon
+        self.__dict__.update(norm_attributes(shape, epsilon))
         self.weight = self.create_parameter(
-            [math.prod(self._normalized_shape)],
+            [math.prod(shape)],
             weight_attr,
             paddle.get_default_dtype(),
             default_initializer=paddle.nn.initializer.Constant(1.0),
         )
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        return functional.rms_norm(
-            input, self._normalized_shape, self.weight, self._epsilon, residual=residual
-        )
+        shape, epsilon = norm_settings(self)
+        return functional.rms_norm(input, shape, self.weight, epsilon, residual=residual)
 
     def extra_repr(self) -> str:
-        return f"normalized_shape={self._normalized_shape}, epsilon={self._epsilon}"
+        return "normalized_shape={}, epsilon={}".format(*norm_settings(self))

@@ -1,38 +1,33 @@
-"""What linear layers on a frozen, packed weight share. A subclass adds a family of formats."""
+"""What the linear layers on a frozen, packed weight share. A subclass names a family of formats."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import paddle
-from paddle.base.data_feeder import convert_dtype
 
-from paddle_ext import _amp
-from paddle_ext._dispatch import Tensor, check_tensor, dtype_name, traceable
-
-Layout = dict[str, tuple[list[int], str]]
-"""The shape and dtype of each packed tensor, by its name in the layer."""
+from paddle_ext._runtime import amp, compat
+from paddle_ext._runtime.arrays import to_array
+from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.dispatch import check_tensor, dtype_name
+from paddle_ext.formats import FORMATS, Format, Layout, format_named, half_for
+from paddle_ext.nn.read_only import computed_weight
 
 _Self = TypeVar("_Self", bound="QuantizedLinear")
 
 
-def _pad(tensor: Tensor, axis: int, size: int) -> Tensor:
-    if size == tensor.shape[axis]:
-        return tensor
-    widths = [0, 0] * len(tensor.shape)
-    widths[2 * axis + 1] = size - tensor.shape[axis]
-    # Not every device can pad 16-bit floats.
-    return paddle.nn.functional.pad(tensor.astype("float32"), widths).astype(tensor.dtype)
+def _padded_halves(weight: Tensor, k: int, n: int) -> Tensor:
+    """A float matrix as the encoders take it: 16-bit, and padded with zeros to [k, n]."""
+    (rows, columns), half = weight.shape, half_for(dtype_name(weight))
+    if (rows, columns) != (k, n):  # Not every device can pad 16-bit floats.
+        widths = [0, k - rows, 0, n - columns]
+        weight = paddle.nn.functional.pad(weight.astype("float32"), widths)
+    return weight if dtype_name(weight) == half else weight.astype(half)
 
 
-def half_for(dtype: str) -> str:
-    """The dtype of a weight's scales. A wider weight gets bfloat16, for its range."""
-    return "float16" if dtype == "float16" else "bfloat16"
-
-
-class QuantizedLinear(paddle.nn.Layer):
+class QuantizedLinear(compat.PackedLayer):
     """x @ W + bias. The product runs in the scales' dtype; the result has x's, even float32.
 
     `in_features` and `out_features` are W's sizes before any padding. A subclass's constructor
@@ -40,27 +35,12 @@ class QuantizedLinear(paddle.nn.Layer):
     """
 
     ALGOS: ClassVar[tuple[str, ...]]
-    MULTIPLES: ClassVar[tuple[int, int]]
+    MULTIPLES: ClassVar[tuple[int, int]] = Format.multiples
     """K and N are padded with zeros to multiples of these."""
     SCALE: ClassVar[str]
     """The name of the tensor whose dtype the product runs in."""
-
-    @classmethod
-    def _layout(cls, k: int, n: int, algo: str, group_size: int, half: str) -> Layout:
-        """For padded sizes. Refuses a `group_size` that the algo lacks."""
-        raise NotImplementedError
-
-    @classmethod
-    def _pack(cls, weight: Tensor, algo: str, group_size: int) -> dict[str, Tensor]:
-        """From a padded, 16-bit [K, N] weight."""
-        raise NotImplementedError
-
-    def _unpack(self) -> Tensor:
-        raise NotImplementedError
-
-    def _multiply(self, x: Tensor, bias: Tensor | None, packed: Mapping[str, Tensor]) -> Tensor:
-        """x and bias are padded, and of the scales' dtype. Read no tensor from the layer itself."""
-        raise NotImplementedError
+    SETTINGS = ("in_features", "out_features", "algo", "group_size", "float_dtype", "_packed_names")
+    """The attributes that a layer has besides its tensors."""
 
     def __init__(
         self,
@@ -68,23 +48,29 @@ class QuantizedLinear(paddle.nn.Layer):
         bias: Tensor | None,
         algo: str,
         group_size: int,
-        in_features: int,
-        out_features: int,
+        in_features: int | None,
+        out_features: int | None,
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features = in_features, out_features
+        kind, name = format_named(algo, self.ALGOS), type(self).__name__
+        self._packed_names = tuple(kind.layout(0, 0, group_size))
+        for key in self._packed_names:
+            check_tensor(name, key, packed[key])
+        if len(shape := list(packed[key := self._packed_names[0]].shape)) != 2:
+            raise ValueError(f"{name}: {key} has shape {shape}; it must be 2-D")
+        k, n = kind.sizes(kind.weight(packed))
+        self.in_features = k if in_features is None else in_features
+        self.out_features = n if out_features is None else out_features
         self.algo, self.group_size = algo, group_size
         half = half_for(dtype_name(packed[self.SCALE]))
-        self.float_dtype = half  # The dtype of the model around it, for a merged LoRA layer.
-        layout = self.layout(in_features, out_features, algo, group_size, half)
-        self._packed_names = tuple(layout)
-        for name, (shape, dtype) in layout.items():
-            self._hold(name, packed[name], shape, dtype)
+        self.float_dtype = half  # The dtype of the model around the layer, unless a bias says it.
+        layout = self.layout(self.in_features, self.out_features, algo, group_size, half)
+        for key, (shape, dtype) in layout.items():
+            self._hold(key, packed[key], shape, dtype)
         if bias is None:
             self.bias = None
         else:
-            self._hold("bias", bias, [out_features])
-        _amp.exempt_from_decorate(self)
+            self._hold("bias", bias, [self.out_features])
 
     def _hold(self, name: str, tensor: Tensor, shape: list[int], dtype: str | None = None) -> None:
         layer = type(self).__name__
@@ -100,41 +86,35 @@ class QuantizedLinear(paddle.nn.Layer):
 
     @classmethod
     def padded_sizes(cls, in_features: int, out_features: int) -> tuple[int, int]:
-        return in_features + -in_features % cls.MULTIPLES[
-            0
-        ], out_features + -out_features % cls.MULTIPLES[1]
+        return FORMATS[cls.ALGOS[0]].padded_sizes(in_features, out_features)
 
     @classmethod
     def layout(
         cls, in_features: int, out_features: int, algo: str, group_size: int, half: str = "bfloat16"
     ) -> Layout:
-        if algo not in cls.ALGOS:
-            raise ValueError(f"algo is {algo!r}; it must be {' or '.join(map(repr, cls.ALGOS))}")
-        return cls._layout(*cls.padded_sizes(in_features, out_features), algo, group_size, half)
+        kind = format_named(algo, cls.ALGOS)
+        return kind.layout(*kind.padded_sizes(in_features, out_features), group_size, half)
 
     @classmethod
     def from_weight(
         cls: type[_Self], weight: Tensor, bias: Tensor | None, algo: str, group_size: int = -1
     ) -> _Self:
         """Quantizes a float [K, N] weight of any size."""
-        (in_features, out_features), dtype = weight.shape, dtype_name(weight)
-        k, n = cls.padded_sizes(in_features, out_features)
-        weight = _pad(_pad(weight.detach(), 0, k), 1, n)
-        if dtype != half_for(dtype):
-            weight = weight.astype(half_for(dtype))
-        arguments: dict[str, Any] = {"bias": bias, "algo": algo, "group_size": group_size}
-        arguments |= {"in_features": in_features, "out_features": out_features}
-        layer = cls(**cls._pack(weight, algo, group_size), **arguments)
-        if not np.isfinite(getattr(layer, cls.SCALE).astype("float32").numpy()).all():
+        kind, (in_features, out_features) = format_named(algo, cls.ALGOS), weight.shape
+        halves = _padded_halves(weight.detach(), *kind.padded_sizes(in_features, out_features))
+        packed = kind.pack(halves, group_size)._asdict()
+        if not np.isfinite(to_array(packed[kind.scale])).all():
             raise ValueError("the weight holds NaN or Inf; it must be finite")
-        layer.float_dtype = dtype
+        arguments: dict[str, Any] = {"bias": bias, "algo": algo, "group_size": group_size}
+        layer = cls(**packed, **arguments, in_features=in_features, out_features=out_features)
+        layer.float_dtype = dtype_name(weight)
         return layer
 
     @classmethod
     def from_linear(
         cls: type[_Self], linear: paddle.nn.Layer, algo: str | None = None, group_size: int = -1
     ) -> _Self:
-        """Shares the layer's bias. `algo` is by default the class's first."""
+        """A new layer that shares the bias of `linear`. The default `algo` is the first."""
         return cls.from_weight(linear.weight, linear.bias, algo or cls.ALGOS[0], group_size)
 
     def packed(self) -> dict[str, Tensor]:
@@ -142,24 +122,27 @@ class QuantizedLinear(paddle.nn.Layer):
 
     def dequantized(self) -> Tensor:
         """W as float32 [in_features, out_features]."""
-        return (
-            self._unpack().astype("float32")[: self.in_features, : self.out_features].contiguous()
-        )
+        return _dequantize(self.packed(), "float32", *self._settings())
 
-    def forward(self, x: Tensor) -> Tensor:
+    @computed_weight
+    def weight(self) -> Tensor:
+        """W as [in_features, out_features], in the dtype of the model around the layer."""
+        return _dequantize(self.packed(), float_dtype(self), *self._settings())
+
+    def forward(self, x: Tensor = None, input: Tensor = None) -> Tensor:
+        """`input` is the name that the argument has in Paddle's Linear."""
         # `to_static` finds only the tensors that are arguments.
-        return _forward(self, x, self.bias, self.packed())
+        x = input if x is None else x
+        return _forward(type(self).__name__, x, self.bias, self.packed(), *self._settings())
 
-    def _apply(self, convert: Callable[..., Tensor], device: Any, dtype: Any, *rest: Any) -> None:
-        """`Layer.to` would cast the packed tensors as well as move them."""
+    def _settings(self) -> tuple[str, int, int, int]:
+        return self.algo, self.group_size, self.in_features, self.out_features
 
-        def bias_alone(tensor: Tensor, device: Any, dtype: Any, blocking: Any) -> Tensor:
-            is_packed = any(tensor is packed for packed in self.packed().values())
-            return convert(tensor, device, None if is_packed else dtype, blocking)
+    def _is_packed(self, tensor: Tensor) -> bool:
+        return any(tensor is packed for packed in self.packed().values())
 
-        super()._apply(bias_alone, device, dtype, *rest)
-        if dtype is not None:
-            self.float_dtype = convert_dtype(dtype).replace("uint16", "bfloat16")
+    def _was_cast_to(self, dtype: Any) -> None:
+        self.float_dtype = compat.name_of_dtype(dtype)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, {self.algo}, group_size={self.group_size}"
@@ -173,21 +156,44 @@ def features(layer: paddle.nn.Layer) -> tuple[int, int]:
     return k, n
 
 
+def stored_weight(layer: paddle.nn.Layer) -> Tensor:
+    """A tensor that says where a linear layer's weight is: that weight, or its scales."""
+    return getattr(layer, layer.SCALE if isinstance(layer, QuantizedLinear) else "weight")
+
+
+def float_dtype(layer: paddle.nn.Layer) -> str:
+    """The dtype of a linear layer's `weight`, without dequantizing it."""
+    if not isinstance(layer, QuantizedLinear):
+        return dtype_name(layer.weight)
+    return layer.float_dtype if layer.bias is None else dtype_name(layer.bias)
+
+
+@traceable
+def _dequantize(
+    packed: dict[str, Tensor], dtype: str, algo: str, group_size: int, k: int, n: int
+) -> Tensor:
+    kind = FORMATS[algo]
+    weight = kind.unpack(kind.weight(packed), group_size)
+    if kind.padded_sizes(k, n) != (k, n):
+        weight = paddle.slice(weight.astype("float32"), [0, 1], [0, 0], [k, n])
+        weight = weight.contiguous() if paddle.in_dynamic_mode() else weight
+    return amp.cast(dtype, weight)[0]
+
+
 @traceable
 def _forward(
-    layer: QuantizedLinear, x: Tensor, bias: Tensor | None, packed: dict[str, Tensor]
+    name: str,
+    x: Tensor,
+    bias: Tensor | None,
+    packed: dict[str, Tensor],
+    algo: str,
+    group_size: int,
+    k: int,
+    n: int,
 ) -> Tensor:
-    name = type(layer).__name__
     check_tensor(name, "x", x)
-    if not x.shape or x.shape[-1] != layer.in_features:
-        raise ValueError(
-            f"{name}: x has shape {list(x.shape)}; its last size must be {layer.in_features}"
-        )
-    axis, (k, n) = len(x.shape) - 1, layer.padded_sizes(layer.in_features, layer.out_features)
-    (x,) = _amp.cast_for_matmul(x)
-    padded = _pad(x, axis, k), None if bias is None else _pad(bias, 0, n)
-    narrow, bias = _amp.cast(dtype_name(packed[layer.SCALE]), *padded)
-    out = layer._multiply(narrow, bias, packed)
-    if n != layer.out_features:
-        out = paddle.slice(out.astype("float32"), [axis], [0], [layer.out_features])
-    return _amp.cast(dtype_name(x), out)[0]
+    if not x.shape or x.shape[-1] not in (k, -1):
+        raise ValueError(f"{name}: x has shape {list(x.shape)}; its last size must be {k}")
+    (x,) = amp.cast_for_matmul(x)
+    kind = FORMATS[algo]
+    return kind.linear(x, kind.weight(packed), bias, group_size, (k, n))

@@ -8,8 +8,9 @@ import numpy as np
 import numpy.typing as npt
 import paddle
 
-from paddle_ext import _amp, functional
-from paddle_ext._dispatch import Tensor
+from paddle_ext import functional
+from paddle_ext._runtime import compat
+from paddle_ext._runtime.compat import Tensor
 
 
 def build_rank_offset(
@@ -63,7 +64,7 @@ class RankAttention(paddle.nn.Layer):
                 max_rank * in_features, out_features
             ),
         )
-        _amp.exempt_from_decorate(self)  # The op has no 16-bit form.
+        compat.exempt_from_decorate(self)  # The op has no 16-bit form.
 
     def forward(self, x: Tensor, rank_offset: Tensor) -> Tensor:
         return functional.rank_attention(

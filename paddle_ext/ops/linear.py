@@ -6,10 +6,11 @@ from collections.abc import Sequence
 
 import paddle
 
-from paddle_ext._dispatch import GradientOp, Op, Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.dispatch import GradientOp, Op
 
-_FORWARD = Op("linear_v2", ("input", "weight", "bias"))
-_BACKWARD = GradientOp("linear_v2_backward", _FORWARD.gradients)
+LINEAR = Op("linear_v2", ("input", "weight", "bias"))
+_BACKWARD = GradientOp("linear_v2_backward", LINEAR.gradients)
 _PARAM_GRAD_ADD = {
     (weight, bias): Op(f"linear_param_{weight}_weight_{bias}_bias")
     for weight in ("set", "add")
@@ -30,7 +31,7 @@ def linear_v2(
 
     `bias` is [N] or one value. `allow_tf32` lets a GPU round float32 operands to TF32.
     """
-    return _FORWARD((input, weight, bias), (transpose_weight, allow_tf32))[0]
+    return LINEAR((input, weight, bias), (transpose_weight, allow_tf32))[0]
 
 
 @traceable

@@ -1,11 +1,13 @@
-"""A mixture of experts on int2 weights. These ops are for inference, and have no gradients."""
+"""A mixture of experts on packed weights. These ops are for inference, and have no gradients."""
 
 from __future__ import annotations
 
-from paddle_ext._dispatch import Op, Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.dispatch import Op, check_tensor
 
 _DISPATCH = Op("moe_dispatch")
-_FFN = Op("moe_expert_ffn_wint2")
+_FFN = Op("moe_expert_ffn")
+_INT2_FFN = Op("moe_expert_ffn_wint2")
 _COMBINE = Op("moe_combine")
 
 
@@ -15,11 +17,59 @@ def moe_dispatch(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Send each row of x to the `top_k` experts with the highest softmax(logits) + bias.
 
-    Returns (sorted, prefix_sum, weights, rows). The first two are `moe_expert_ffn_wint2`'s inputs
+    Returns (sorted, prefix_sum, weights, rows). The first two are `moe_expert_ffn`'s inputs
     and the last two `moe_combine`'s. With `normalize`, a token's weights add up to one.
     """
     by_expert, prefix_sum, weights, rows = _DISPATCH((x, logits, bias), (top_k, normalize))
     return by_expert, prefix_sum, weights, rows
+
+
+def _quant_method_of(weight: Tensor, scale: Tensor) -> str:
+    """int4 has half as many rows of bytes as it has scales. The op refuses what fits neither."""
+    rows, scales = (list(getattr(tensor, "shape", []))[1:2] for tensor in (weight, scale))
+    return "weight_only_int4" if rows and scales == [2 * rows[0]] else "weight_only_int8"
+
+
+@traceable
+def moe_expert_ffn(
+    permute_input: Tensor,
+    tokens_expert_prefix_sum: Tensor,
+    up_gate_proj_weight: Tensor,
+    down_proj_weight: Tensor,
+    up_gate_proj_bias: Tensor | None = None,
+    up_gate_proj_scale: Tensor | None = None,
+    down_proj_scale: Tensor | None = None,
+    down_proj_in_scale: None = None,
+    expert_idx_per_token: Tensor | None = None,
+    quant_method: str | None = None,
+    used_in_ep_low_latency: bool = False,
+) -> Tensor:
+    """Each expert's SwiGLU feed-forward layer on its rows, with int8 or int4 weights.
+
+    The weights and scales are those of `weight_quantize`, with one scale a column, stacked. The
+    rows are as in `moe_expert_ffn_wint2`. `quant_method` is "weight_only_int8" or
+    "weight_only_int4", and by default follows from the shapes. FastDeploy reads
+    `down_proj_in_scale` and `expert_idx_per_token` only for formats that we lack.
+    """
+    if down_proj_in_scale is not None:
+        raise ValueError(
+            f"moe_expert_ffn: down_proj_in_scale is a {type(down_proj_in_scale).__name__}; "
+            "it must be None, as int8 and int4 weights take 16-bit activations"
+        )
+    if expert_idx_per_token is not None:
+        check_tensor("moe_expert_ffn", "expert_idx_per_token", expert_idx_per_token)
+    if quant_method is None:
+        quant_method = _quant_method_of(up_gate_proj_weight, up_gate_proj_scale)
+    inputs = (
+        permute_input,
+        tokens_expert_prefix_sum,
+        up_gate_proj_weight,
+        down_proj_weight,
+        up_gate_proj_bias,
+        up_gate_proj_scale,
+        down_proj_scale,
+    )
+    return _FFN(inputs, (quant_method, used_in_ep_low_latency))[0]
 
 
 @traceable
@@ -59,7 +109,7 @@ def moe_expert_ffn_wint2(
         down_proj_code_scale,
         down_proj_code_zp,
     )
-    return _FFN(inputs, (used_in_ep_low_latency,))[0]
+    return _INT2_FFN(inputs, (used_in_ep_low_latency,))[0]
 
 
 @traceable

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import paddle
-
-from paddle_ext._dispatch import GradientOp, Op, Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, flag_reader, traceable
+from paddle_ext._runtime.dispatch import GradientOp, Op
 
 LAYER_NORM = Op("layer_norm", ("x", "scale", "bias"))
 ADD_LAYER_NORM = Op("add_layer_norm", ("x", "residual", "scale", "bias"), ("out", "sum"))
@@ -16,18 +14,8 @@ ADD_RMS_NORM = Op("add_rms_norm", ("x", "residual", "scale"), ("out", "sum"))
 _BACKWARD = GradientOp("layer_norm_backward", LAYER_NORM.gradients)
 
 
-def _flag(name: str) -> Callable[[], bool]:
-    """Reads a flag from Paddle where it has it, else from the environment."""
-    flags = paddle.base.core.globals()
-    if name in flags:
-        return lambda: flags[name]
-    # A miss in os.environ itself raises inside, which would be a fifth of a small call's time.
-    environment, key = vars(os.environ)["_data"], os.fsencode(name)
-    return lambda: key in environment and environment[key].lower() in (b"1", b"true", b"yes", b"on")
-
-
-_wants_fast = _flag("FLAGS_use_apex_layer_norm_kernel")
-_wants_generic = _flag("FLAGS_use_accuracy_compatible_kernel")
+_wants_fast = flag_reader("FLAGS_use_apex_layer_norm_kernel")
+_wants_generic = flag_reader("FLAGS_use_accuracy_compatible_kernel")
 
 
 def resolve_variant(variant: str | None) -> str:

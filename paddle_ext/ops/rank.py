@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from paddle_ext._dispatch import GradientOp, Op, Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.dispatch import GradientOp, Op
 
 _FORWARD = Op("rank_attention", ("x", "rank_param"))
 OUT_ALONE = Op("rank_attention_out", _FORWARD.gradients)

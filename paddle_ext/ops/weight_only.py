@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from paddle_ext._dispatch import GradientOp, Op, Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.dispatch import GradientOp, Op
 
 _FORWARD = Op("weight_only_linear", ("x", "bias"))
+LAYER = Op("weight_only_layer", _FORWARD.gradients)
 _BACKWARD = GradientOp("weight_only_linear_backward", ("x",))
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from paddle_ext._dispatch import GradientOp, Op, Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.dispatch import GradientOp, Op
 
 _UNZIP = Op("winx_unzip")
 _LINEAR = Op("wintx_linear", ("x", "bias"))
+LAYER = Op("wintx_layer", _LINEAR.gradients)
 _BACKWARD = GradientOp("wintx_linear_backward", ("x",))
 
 

@@ -17,7 +17,7 @@ import torch
 from benchmark import weight_only
 from benchmark.harness import Call, Case, _Seed, normal, to_paddle
 from paddle_ext import functional
-from paddle_ext._dispatch import Tensor
+from paddle_ext._runtime.compat import Tensor
 from paddle_ext.report import Kernel
 
 SHAPES = [(8192, 1024), (128, 4096), (4096, 4096)]  # Tokens and width.

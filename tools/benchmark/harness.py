@@ -12,7 +12,7 @@ import paddle
 import torch
 from paddle.device.cuda.graphs import CUDAGraph
 
-from paddle_ext._dispatch import Tensor
+from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check.arrays import tolerance
 from paddle_ext.report import Kernel
 

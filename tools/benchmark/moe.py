@@ -10,7 +10,7 @@ import torch
 
 from benchmark.harness import Case, normal, to_paddle, to_torch
 from paddle_ext import kernel_for, ops
-from paddle_ext._native import native
+from paddle_ext._runtime.loading import native
 from paddle_ext.check import reference
 
 EXPERTS, TOP_K, HIDDEN, INNER = 64, 8, 8192, 3584

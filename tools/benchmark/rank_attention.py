@@ -9,7 +9,7 @@ import torch
 
 from benchmark.harness import Case, normal, specs, to_paddle, to_torch
 from paddle_ext import functional, kernel_for, ops
-from paddle_ext._dispatch import GradientOp
+from paddle_ext._runtime.dispatch import GradientOp
 from paddle_ext.check.samples import page_views
 
 SHAPES = [(4096, 128, 128), (32768, 128, 128), (8192, 512, 256)]

@@ -21,7 +21,7 @@ from benchmark import (
 )
 from benchmark.harness import Case
 from benchmark.report import Result
-from paddle_ext._native import builtins_work_on_gpu
+from paddle_ext._runtime.compat import builtins_work_on_gpu
 
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "layer_norm_grad": norms.backward,

@@ -1,0 +1,92 @@
+#include "binding/custom_op.h"
+
+#include <forward_list>
+#include <optional>
+
+#include "binding/checks.h"
+#include "binding/cuda_device.h"
+#include "binding/launch.h"
+#include "binding/tensors.h"
+
+namespace paddle_ext {
+namespace {
+
+using Tensors = std::vector<const paddle::Tensor*>;
+
+// An empty tensor may never have been allocated, and then asking for its place throws.
+phi::Place PlaceOf(const paddle::Tensor* tensor) try {
+  return tensor ? tensor->place() : phi::Place();
+} catch (const std::exception&) {
+  return {};
+}
+
+// The GPU that a call runs on, or none for the CPU. The rule is that of Paddle's built-in ops: one
+// input on a GPU, or in pinned memory as a DataLoader's batch is, takes the call to a GPU.
+std::optional<int> ChooseGpu(const Tensors& inputs, const Call& call) {
+  std::optional<size_t> first_on_gpu;
+  bool pinned = false;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const phi::Place place = PlaceOf(inputs[i]);
+    switch (place.GetType()) {
+      case phi::AllocationType::GPU:
+        if (!first_on_gpu) first_on_gpu = i;
+        if (place == inputs[*first_on_gpu]->place()) break;
+        Refuse(call.inputs[i].name, " is on ", place, "; it must be on ",
+               inputs[*first_on_gpu]->place(), ", as ", call.inputs[*first_on_gpu].name, " is");
+      case phi::AllocationType::GPUPINNED:
+        pinned = true;
+        break;
+      case phi::AllocationType::CPU:
+      case phi::AllocationType::UNDEFINED:
+        break;
+      default:
+        Refuse(call.inputs[i].name, " is on ", place, "; it must be on the CPU or a CUDA GPU");
+    }
+  }
+  if (first_on_gpu) return inputs[*first_on_gpu]->place().GetDeviceId();
+  return pinned ? std::optional(CurrentGpu()) : std::nullopt;
+}
+
+std::vector<paddle::Tensor> RunOn(PaddleDevice& device, const Op& op, const Tensors& inputs,
+                                  Call& call) {
+  call.device = &device;
+  std::vector<paddle::Tensor> outputs(call.outputs.size());
+  CheckAndLaunch(op, call, [&](size_t i) {
+    outputs[i] = device.NewTensor(call.outputs[i].shape, ToPaddle(call.outputs[i].dtype));
+    return outputs[i].data();
+  });
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (const int input = op.InPlaceOf(i); input >= 0) outputs[i] = *inputs[input];
+  }
+  return outputs;
+}
+
+}  // namespace
+
+std::vector<paddle::Tensor> RunCustomOp(const Op& op, Tensors inputs, Call& call) {
+  std::forward_list<paddle::Tensor> copies;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    call.inputs[i].present = inputs[i] != nullptr;
+    if (!inputs[i]) continue;
+    if (HasOneDnnLayout(*inputs[i]) && inputs[i]->numel() > 0) {
+      if (!op.inputs[i].becomes.empty()) {
+        Refuse(op.inputs[i].name,
+               " is in oneDNN's layout; it must be row-major to change in place");
+      }
+      inputs[i] = &copies.emplace_front(ToRowMajor(*inputs[i]));
+    }
+    Describe(*inputs[i], call.inputs[i]);
+  }
+  const std::optional<int> gpu = ChooseGpu(inputs, call);
+  if (!gpu) {
+    CpuDevice cpu;
+    return RunOn(cpu, op, inputs, call);
+  }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    call.inputs[i].off_device = inputs[i] && call.inputs[i].numel() > 0 && !inputs[i]->is_gpu();
+  }
+  const GpuGuard guard(*gpu);  // This must come first: Paddle gives the current GPU's stream.
+  return RunOn(*OpenCudaDevice(*gpu, CurrentStream()), op, inputs, call);
+}
+
+}  // namespace paddle_ext

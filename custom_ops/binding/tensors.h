@@ -1,0 +1,23 @@
+// From Paddle's tensors to an op's arguments.
+#pragma once
+
+#include "binding/op.h"
+#include "paddle/phi/api/include/tensor.h"
+
+namespace paddle_ext {
+
+Dtype FromPaddle(phi::DataType dtype);
+phi::DataType ToPaddle(Dtype dtype);
+
+// False for a strided view, and for sparse and distributed tensors.
+bool IsDense(const paddle::Tensor& tensor);
+
+// Paddle's CPU predictor passes oneDNN's results on in oneDNN's own layouts, with strides that look
+// dense. ToRowMajor copies such a tensor into the layout and shape that the program states.
+bool HasOneDnnLayout(const paddle::Tensor& tensor);
+paddle::Tensor ToRowMajor(const paddle::Tensor& tensor);
+
+// Gives `arg` the tensor's shape, dtype and data.
+void Describe(const paddle::Tensor& tensor, Arg& arg);
+
+}  // namespace paddle_ext

@@ -1,0 +1,9 @@
+// The experts' GPU kernels for int2.
+#include "moe/ffn.cuh"
+#include "wintx/interleaved_decoder.cuh"
+
+namespace paddle_ext::moe {
+
+template Status Launch(const ExpertFfn<wintx::InterleavedInt2>&, const Queue&);
+
+}  // namespace paddle_ext::moe

@@ -1,0 +1,62 @@
+// Epilogues: what turns a GEMM's fp32 sums into its results. The fused kernels, the split-K
+// reduction and the CPU all run this same code.
+//
+// An epilogue makes each result from kSums sums. The GEMM's width is cut into kSums equal sections,
+// and result j takes sum j of each, so `out` has width / kSums columns. An epilogue has:
+//
+//   kSums                          1 or 2
+//   At<T>(matrix, column, width)   loads what one column of results needs, such as its bias, and
+//                                  returns a function from that column's sums to a result. The
+//                                  caller rounds the result to T.
+#pragma once
+
+#include <cmath>
+
+#include "common/numbers.h"
+
+namespace paddle_ext::quantized_gemm {
+
+// result = sum + bias
+struct AddBias {
+  static constexpr int kSums = 1;
+  const void* bias = nullptr;  // [matrices, width], or null.
+
+  struct Column {
+    float bias;
+    HOST_DEVICE float operator()(const float (&sums)[1]) const { return sums[0] + bias; }
+  };
+
+  template <typename T>
+  HOST_DEVICE Column At(int64_t matrix, int64_t column, int64_t width) const {
+    return {bias ? Widen(static_cast<const T*>(bias)[matrix * width + column]) : 0};
+  }
+};
+
+// result = silu(gate) * up, where the gates are the first half of the width. Both get their bias
+// and are rounded to T first, as they would be if SwiGLU ran as an op of its own.
+struct SwiGlu {
+  static constexpr int kSums = 2;
+  AddBias linear;
+
+  template <typename T>
+  struct Column {
+    AddBias::Column gate_column, up_column;
+
+    HOST_DEVICE float operator()(const float (&sums)[2]) const {
+      const float gate = Widen(Narrow<T>(gate_column({sums[0]})));
+      const float up = Widen(Narrow<T>(up_column({sums[1]})));
+#ifdef __CUDA_ARCH__
+      return __fdividef(gate, 1 + __expf(-gate)) * up;
+#else
+      return gate / (1 + std::exp(-gate)) * up;
+#endif
+    }
+  };
+
+  template <typename T>
+  HOST_DEVICE Column<T> At(int64_t matrix, int64_t column, int64_t width) const {
+    return {linear.At<T>(matrix, column, width), linear.At<T>(matrix, width / 2 + column, width)};
+  }
+};
+
+}  // namespace paddle_ext::quantized_gemm

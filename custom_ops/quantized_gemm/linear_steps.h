@@ -1,0 +1,125 @@
+// The steps of an op out = x @ W + bias on a packed weight, and of its gradient.
+//
+// Each format family has two such ops. The first mirrors upstream: its tensors have the weight's
+// sizes and dtype. The second is all that a quantized nn layer runs. It has the attributes
+// in_features and out_features, which are W's sizes before padding, and takes x and bias in any
+// float dtype. It pads and casts them itself, and returns its result in x's dtype.
+#pragma once
+
+#include "binding/checks.h"
+#include "common/column_sum.h"
+#include "common/convert.h"
+#include "quantized_gemm/kernel.h"
+
+namespace paddle_ext::quantized_gemm {
+
+inline std::vector<Attr> WithFeatures(std::vector<Attr> attrs) {
+  attrs.insert(attrs.end(), {{"in_features", AttrType::kInt}, {"out_features", AttrType::kInt}});
+  return attrs;
+}
+
+// `Weight` reads a family's tensors from a call:
+//   CheckShapes(call)     checks them, and returns their WeightSizes
+//   CheckDtypes(call)     returns the one whose dtype the GEMM runs in, and checks the others
+//   Visit(call, body)     calls body(format) with the format that they are in
+template <typename Weight>
+class LinearSteps {
+  static bool IsLayer(const Call& call) { return call.has_attr("in_features"); }
+
+  // The sizes that x and out have.
+  static WeightSizes CheckFeatures(const Call& call) {
+    const WeightSizes stored = Weight::CheckShapes(call);
+    if (!IsLayer(call)) return stored;
+    const auto check = [&](const char* name, int64_t most) {
+      const int64_t size = call.attr<int>(name);
+      if (size >= 0 && (most < 0 || size <= most)) return size;
+      Refuse(name, " is ", size, "; it must be from 0 to ", most, ", the packed weight's size");
+    };
+    return {check("in_features", stored.k), check("out_features", stored.n)};
+  }
+
+  static void InferShapes(Call& call) {
+    const Arg &x = call["x"], &out_grad = call["out_grad"];
+    const auto [k, n] = CheckFeatures(call);
+    CheckHasAxis(x);
+    CheckHasAxis(out_grad);
+    const Shape& leading = x ? x.shape : out_grad.shape;
+    CheckShape(x, WithLastSize(leading, k), "the last size is the weight's K");
+    CheckShape(out_grad, WithLastSize(leading, n), "the shape of out");
+    CheckShape(call["bias"], {n}, "the weight's N");
+    call.SetShape("out", WithLastSize(leading, n));
+    call.SetShape("x_grad", WithLastSize(leading, k));
+    call.SetShape("bias_grad", {n});
+  }
+
+  static void InferDtypes(Call& call) {
+    const Arg &first = call["x"] ? call["x"] : call["out_grad"], &bias = call["bias"];
+    CheckDtype(first, IsLayer(call) ? kFloatTypes : kHalfTypes);
+    const Arg& scale = Weight::CheckDtypes(call);
+    if (IsLayer(call)) {
+      CheckDtype(scale, kHalfTypes);
+      CheckDtype(bias, kFloatTypes);
+    } else {
+      for (const Arg* arg : {&scale, &bias, &call["out_grad"]}) CheckSameDtype(*arg, first);
+    }
+    for (Arg& output : call.outputs) output.dtype = first.dtype;
+    if (bias) call.SetDtype("bias_grad", bias.dtype);
+  }
+
+  // The data of `arg` with this dtype and last size: its own, or else a padded and cast copy.
+  static const void* Read(const Call& call, const Arg& arg, Dtype dtype, int64_t width) {
+    if (!arg || (arg.dtype == dtype && arg.shape.back() == width)) return arg.data;
+    void* copy = call.device->Scratch(arg.rows() * width * SizeOf(dtype));
+    call.Execute(
+        Convert{arg.rows(), {arg.data, arg.dtype, arg.shape.back()}, {copy, dtype, width}});
+    return copy;
+  }
+
+  // The reverse of Read, for an output that `compute(data)` writes.
+  template <typename Compute>
+  static void Write(const Call& call, const Arg& arg, Dtype dtype, int64_t width, Compute compute) {
+    if (!arg || arg.numel() == 0) return;
+    if (arg.dtype == dtype && arg.shape.back() == width) return compute(arg.data);
+    void* copy = call.device->Scratch(arg.rows() * width * SizeOf(dtype));
+    compute(copy);
+    call.Execute(
+        Convert{arg.rows(), {copy, dtype, width}, {arg.data, arg.dtype, arg.shape.back()}});
+  }
+
+  static void RunForward(const Call& call) {
+    Weight::Visit(call, [&](auto weight) {
+      const Arg& x = call["x"];
+      const Dtype dtype = weight.dtype;
+      const WeightSizes sizes = weight.sizes();
+      Write(call, call["out"], dtype, sizes.n, [&](void* out) {
+        const AddBias epilogue{Read(call, call["bias"], dtype, sizes.n)};
+        const Problem problem{
+            dtype, false, x.rows(), sizes.k, sizes.n, Read(call, x, dtype, sizes.k), out};
+        call.Execute(Kernel<decltype(weight)>{problem, weight, Dense{}, epilogue});
+      });
+    });
+  }
+
+  static void RunBackward(const Call& call) {
+    const Arg& out_grad = call["out_grad"];
+    if (out_grad.numel() == 0) return call.ZeroOutputs();
+    Weight::Visit(call, [&](auto weight) {
+      const Dtype dtype = weight.dtype;
+      const WeightSizes sizes = weight.sizes();
+      const void* dy = Read(call, out_grad, dtype, sizes.n);
+      Write(call, call["bias_grad"], dtype, sizes.n, [&](void* bias_grad) {
+        call.Execute(ColumnSum{dtype, out_grad.rows(), sizes.n, dy, bias_grad});
+      });
+      Write(call, call["x_grad"], dtype, sizes.k, [&](void* x_grad) {
+        const Problem problem{dtype, true, out_grad.rows(), sizes.n, sizes.k, dy, x_grad};
+        call.Execute(Kernel<decltype(weight)>{problem, weight});
+      });
+    });
+  }
+
+ public:
+  static constexpr Steps kForward{InferShapes, InferDtypes, RunForward};
+  static constexpr Steps kBackward{InferShapes, InferDtypes, RunBackward};
+};
+
+}  // namespace paddle_ext::quantized_gemm

@@ -1,0 +1,32 @@
+// The mainloop for many tokens: dequantize a panel of the weight into the workspace, multiply it
+// with cuBLAS, and go on to the next. Panels bound the workspace, whatever the size of the weight.
+#pragma once
+
+#include "quantized_gemm/kernel.h"
+
+namespace paddle_ext::quantized_gemm {
+
+template <typename Format>
+Status LaunchCublas(const Kernel<Format, Dense, AddBias>& kernel, const Queue& queue) {
+  void* buffer = static_cast<char*>(queue.workspace) + kGemmWorkspaceBytes;
+  const int64_t step = PanelWidth(kernel, queue.gpu);
+  for (int64_t first = 0; first < kernel.width; first += step) {
+    const int64_t count = Min(step, kernel.width - first);
+    Operand panel;
+    RETURN_IF_ERROR(
+        kernel.weight.LaunchDequantize(kernel.PanelAt(first, count), buffer, &panel, queue));
+    Gemm gemm{kernel.dtype,
+              kernel.m,
+              count,
+              kernel.depth,
+              Operand{kernel.in, kernel.depth},
+              kernel.AsOperand(panel),
+              Advance(kernel.out, first, kernel.dtype),
+              kernel.width};
+    if (kernel.epilogue.bias) gemm.bias = Advance(kernel.epilogue.bias, first, kernel.dtype);
+    RETURN_IF_ERROR(Launch(gemm, queue));
+  }
+  return {};
+}
+
+}  // namespace paddle_ext::quantized_gemm

@@ -1,0 +1,97 @@
+// The tile of the fused mainloops, and what they need from a format.
+//
+// The mainloops compute the transposed product, out^T[width, tokens] = A @ in^T, where A is W^T in
+// the forward and W in the backward. The weight is then the tensor cores' operand A, which comes
+// from registers and so can be dequantized there. The tokens are the side that may be as short
+// as 8.
+//
+// A tile's 128 rows of A are eight fragments of 16 rows. Within a 16 x 16 fragment, lane l holds
+// four registers of two values each, where row = l / 4 and pair = l % 4:
+//
+//                        depth 2 * pair, + 1     depth 8 + 2 * pair, + 1
+//     half 0: row               a[0]                      a[2]
+//     half 1: row + 8           a[1]                      a[3]
+//
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float
+//
+// A format's Decoder<Tile> makes one fragment's registers. It has:
+//
+//   Packed                                    the Boxes of the weight that one stage holds
+//   ForEachBox(weight, origin, packed, copy)  calls copy(box, view, corner) for each of them
+//   Start(weight, origin, first_row)          begins a work tile, for rows [first_row, + 16) of A
+//   Load(weight, origin, packed, chunk)       reads the packed codes for the stage's chunk-th 64
+//                                             values of the depth from shared memory
+//   Decode(slice, a)                          dequantizes the slice-th 16 of those 64 into `a`
+#pragma once
+
+#include "quantized_gemm/box.cuh"
+#include "quantized_gemm/kernel.h"
+
+namespace paddle_ext::quantized_gemm {
+
+// The first element of the weight that a stage holds.
+struct Origin {
+  int matrix, k, channel;
+};
+
+// A lane's place in the drawing above.
+struct Lane {
+  static DEVICE unsigned index() { return threadIdx.x % kWarp; }
+  static DEVICE unsigned row() { return index() / 4; }
+  static DEVICE unsigned pair() { return index() % 4; }
+};
+
+// An epilogue that takes two sums needs both in one lane. Its tile therefore has two sections: 64
+// channels from the first half of the width, and the same 64 from the second. Half 0 of each
+// fragment then lies in the first section, and half 1 in the second.
+template <typename T_, bool kBackward_, int kSections_, int kTokens_, int kDepth_, int kWarps_,
+          int kBlocksPerSm_>
+struct Tile {
+  using T = T_;
+  static constexpr bool kBackward = kBackward_;
+  static constexpr int kSections = kSections_, kTokens = kTokens_, kDepth = kDepth_,
+                       kWarps = kWarps_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kSectionWidth = kTileWidth / kSections;
+  static constexpr int kChunks = kDepth / kChunk;
+  static constexpr int kFragments = kTileWidth / 16 / kWarps;  // For each warp.
+  // In a stage, each section holds kGroups chunks of K by kChannels of W.
+  static constexpr int kGroups = (kBackward ? kTileWidth : kDepth) / kChunk;
+  static constexpr int kChannels = kBackward ? kDepth : kSectionWidth;
+  static_assert(kSections == 1 || (kSections == 2 && !kBackward));
+
+  // One fragment's sums. Element 4 * i + 2 * half + j is for token 8 * i + 2 * pair + j.
+  using Accumulators = float[kTokens / 2];
+
+  static HOST_DEVICE Origin OriginOf(const WorkTile& work, int step) {
+    const int along_width = work.across * kSectionWidth, along_depth = step * kDepth;
+    return kBackward ? Origin{work.matrix, along_width, along_depth}
+                     : Origin{work.matrix, along_depth, along_width};
+  }
+
+  // The section that holds one half of a fragment, and where that half starts in the section.
+  static HOST_DEVICE constexpr unsigned SectionOf(unsigned half) { return half % kSections; }
+  static HOST_DEVICE constexpr unsigned OffsetOf(unsigned first_row, unsigned half) {
+    return kSections == 1 ? first_row + 8 * half : first_row / 2;
+  }
+};
+
+// One step's operands in shared memory.
+template <typename Kernel, typename Tile>
+struct Stage {
+  using Decoder = typename Kernel::Format::template Decoder<Tile>;
+
+  Box<2 * kChunk, Tile::kTokens> in[Tile::kChunks];
+  typename Decoder::Packed packed;
+
+  template <typename Copy>
+  HOST_DEVICE void ForEachBox(const Kernel& kernel, const WorkTile& work, int step, Copy copy) {
+    Decoder::ForEachBox(kernel.weight, Tile::OriginOf(work, step), packed, copy);
+    UNROLL
+    for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
+      copy(in[chunk], View{kernel.in, 2 * kernel.depth, work.end_token},
+           Corner{2 * (step * Tile::kDepth + chunk * kChunk), work.token});
+    }
+  }
+};
+
+}  // namespace paddle_ext::quantized_gemm

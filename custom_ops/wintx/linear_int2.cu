@@ -1,0 +1,163 @@
+// The linear layer's GPU kernels for int2 in the plain layout, and the decoders that dequantize it
+// in registers (see quantized_gemm/tile.cuh): A = T(q * local_scale * super_scale).
+//
+// A fragment's 256 weights come from 64 bytes, and the four weights of a byte belong to several
+// lanes. So each lane expands two bytes into codes, and shuffles fetch the codes that it needs.
+#include "quantized_gemm/launch.cuh"
+#include "wintx/int2_pairs.cuh"
+#include "wintx/wintx.h"
+
+namespace paddle_ext::wintx {
+
+using namespace quantized_gemm;
+using namespace int2_format;
+
+DEVICE uint32_t FromLane(uint32_t value, unsigned lane) { return __shfl_sync(~0u, value, lane); }
+
+// The boxes that both directions have.
+template <typename Tile>
+struct Codes {
+  Box<Tile::kChannels, 16 * Tile::kGroups> bytes;
+  Box<Tile::kChannels> local;  // A stage's groups share a byte.
+
+  template <typename Copy>
+  HOST_DEVICE void ForEachBox(const WintxWeight& weight, int k, int n, Copy copy) {
+    copy(bytes, View{weight.zipped, weight.columns, 16 * weight.groups}, Corner{n, k / 4});
+    copy(local, View{weight.local_scale, weight.columns, CeilDiv(weight.groups, 2)},
+         Corner{n, k / 128});
+  }
+};
+
+// Lane (row, pair) expands column 2 * row + pair % 2, at packed rows pair / 2 and two later.
+template <typename Tile>
+class Int2Forward {
+  using T = typename Tile::T;
+  static_assert(Tile::kSections == 1);
+
+ public:
+  using Packed = Codes<Tile>;
+
+  template <typename Copy>
+  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
+                                     Packed& packed, Copy copy) {
+    packed.ForEachBox(weight, origin.k, origin.channel, copy);
+  }
+
+  DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
+    first_row_ = first_row;
+    const int first = Min(origin.channel + first_row, weight.columns - 16);
+    const int own = first + 2 * Lane::row() + Lane::pair() % 2;
+    book_ = {weight.code_scale[own], weight.code_zp[own]};
+    const T* super = static_cast<const T*>(weight.super_scale) + first + Lane::row();
+    supers_ = super[0].bits | uint32_t{super[8].bits} << 16;
+  }
+
+  DEVICE void Load(const WintxWeight& weight, const Origin& origin, const Packed& packed,
+                   int chunk) {
+    const unsigned lane = Lane::index(), k = origin.k + chunk * kChunk;
+    const unsigned packed_row = 16 * chunk + lane / 8 * 4 + lane % 2 * 2 + lane % 8 / 4;
+    LoadMatrices<true>(bytes_, packed.bytes.Address(packed_row, first_row_));
+    if (chunk == 0) {
+      const uint8_t* local = packed.local.At(0, first_row_ + Lane::row());
+      locals_ = local[0] | local[8] << 16;
+    }
+    const bool inside = chunk == 0 || k < static_cast<unsigned>(weight.groups * kChunk);
+    steps_ = Steps<T>::Of(inside ? locals_ >> (k / kChunk % 2 ? 0 : 4) : 0, supers_);
+  }
+
+  DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
+    const unsigned odd = Lane::pair() % 2;
+    const unsigned owner = Lane::row() / 2 * 4 + Lane::pair() / 2 * 2 + Lane::row() % 2;
+#pragma unroll
+    for (int later = 0; later < 2; ++later) {
+      const uint32_t rows = book_.RowsOf(bytes_[slice], 2 * later + odd);
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        a[2 * later + lower] =
+            steps_.Spread(lower).Times(FromLane(rows, owner + 16 * lower) >> (odd ? 0 : 6));
+      }
+    }
+  }
+
+ private:
+  unsigned first_row_;
+  Codebook book_;
+  uint32_t bytes_[4];
+  uint32_t supers_, locals_;  // With a half for each of the lane's two rows, as in steps_.
+  Steps<T> steps_;
+};
+
+// Lane (row, pair) expands packed row row / 2, at channel 4 * pair + 2 * (row % 2) and the next.
+// Lane l also makes the steps of channels 2l and 2l + 1 of the chunk.
+template <typename Tile>
+class Int2Backward {
+  using T = typename Tile::T;
+  static_assert(Tile::kSections == 1);
+
+ public:
+  struct Packed : Codes<Tile> {
+    Box<4 * Tile::kChannels> code_scale, code_zp;
+    Box<2 * Tile::kChannels> super;
+  };
+
+  template <typename Copy>
+  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
+                                     Packed& packed, Copy copy) {
+    const int n = origin.channel;
+    packed.ForEachBox(weight, origin.k, n, copy);
+    copy(packed.code_scale, View{weight.code_scale, 4 * weight.columns}, Corner{4 * n});
+    copy(packed.code_zp, View{weight.code_zp, 4 * weight.columns}, Corner{4 * n});
+    copy(packed.super, View{weight.super_scale, 2 * weight.columns}, Corner{2 * n});
+  }
+
+  DEVICE void Start(const WintxWeight&, const Origin&, unsigned first_row) {
+    first_row_ = first_row;
+  }
+
+  DEVICE void Load(const WintxWeight&, const Origin&, const Packed& packed, int chunk) {
+    const unsigned lane = Lane::index(), first_pair = chunk * kChunk / 2;
+    uint32_t bytes[4];
+    LoadMatrices(
+        bytes, packed.bytes.Address(first_row_ / 4 + lane % 8 / 2, chunk * kChunk + lane / 8 * 16));
+    const uint32_t locals =
+        __byte_perm(packed.local.template Read<uint16_t>(first_pair + lane), 0, 0x4140);
+    steps_ = Steps<T>::Of(locals >> (first_row_ < kChunk ? 4 : 0),
+                          packed.super.template Read<uint32_t>(first_pair + lane));
+    const unsigned own = first_pair + 2 * Lane::pair() + Lane::row() % 2,
+                   byte = Lane::row() % 2 * 2;
+#pragma unroll
+    for (int slice = 0; slice < 4; ++slice) {
+      const float2 scale = packed.code_scale.template Read<float2>(own + 8 * slice);
+      const float2 zp = packed.code_zp.template Read<float2>(own + 8 * slice);
+      codes_[slice] = __byte_perm(Codebook(scale.x, zp.x).CodeOf(bytes[slice], byte),
+                                  Codebook(scale.y, zp.y).CodeOf(bytes[slice], byte + 1), 0x5410);
+    }
+  }
+
+  DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
+    const unsigned owner = Lane::row() / 4 * 8 + Lane::pair() % 2 * 4 + Lane::pair() / 2;
+#pragma unroll
+    for (int later = 0; later < 2; ++later) {
+      const unsigned pair = 8 * slice + 4 * later + Lane::pair();
+      const Steps<T> steps{FromLane(steps_.first, pair), FromLane(steps_.second, pair)};
+#pragma unroll
+      for (int lower = 0; lower < 2; ++lower) {
+        const uint32_t both = FromLane(codes_[slice], owner + 16 * lower + 2 * later);
+        a[2 * later + lower] = steps.Times(both >> (9 - 3 * (Lane::row() % 4)));
+      }
+    }
+  }
+
+ private:
+  unsigned first_row_;
+  uint32_t codes_[4];
+  Steps<T> steps_;
+};
+
+}  // namespace paddle_ext::wintx
+
+namespace paddle_ext::quantized_gemm {
+
+template Status Launch(const Kernel<wintx::Int2>&, const Queue&);
+
+}  // namespace paddle_ext::quantized_gemm

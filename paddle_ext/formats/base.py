@@ -1,0 +1,73 @@
+"""What describes a format: its tensors and their shapes, and how to pack, multiply and split."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from paddle_ext._runtime.arrays import Array
+from paddle_ext._runtime.compat import Tensor
+
+Layout = dict[str, tuple[list[int], str]]
+"""The shape and dtype of each tensor of a packed weight, by its name."""
+
+Weight = Any
+"""A format's named tuple of tensors: one matrix, or a stack of them along a first axis."""
+
+CHUNK = 64
+"""Every format stores K in chunks of this many rows."""
+
+
+def half_for(dtype: str) -> str:
+    """The dtype of a weight's scales. A wider weight gets bfloat16, for its range."""
+    return "float16" if dtype == "float16" else "bfloat16"
+
+
+class Format(ABC):
+    algo: str
+    tensors: ClassVar[Any]
+    """The class of its `Weight`."""
+    scale: ClassVar[str]
+    """The name of the tensor whose dtype the product runs in."""
+    multiples: ClassVar[tuple[int, int]] = (CHUNK, 16)
+    """A layer pads K and N with zeros to multiples of these."""
+    checkpoint_names: ClassVar[Mapping[str, str]] = {}
+    """FastDeploy's name for a tensor, where that is not ours."""
+
+    def padded_sizes(self, k: int, n: int) -> tuple[int, int]:
+        return k + -k % self.multiples[0], n + -n % self.multiples[1]
+
+    def weight(self, named: Mapping[str, Tensor]) -> Weight:
+        """From tensors by name. Those that this format does not use may be missing."""
+        return self.tensors(*map(named.get, self.tensors._fields))
+
+    @abstractmethod
+    def layout(self, k: int, n: int, group_size: int = -1, half: str = "bfloat16") -> Layout:
+        """For padded sizes. Refuses a `group_size` that the format lacks."""
+
+    @abstractmethod
+    def sizes(self, weight: Weight) -> tuple[int, int]:
+        """K and N, as stored."""
+
+    @abstractmethod
+    def pack(self, matrix: Tensor, group_size: int = -1) -> Weight:
+        """From a padded, 16-bit [K, N]."""
+
+    @abstractmethod
+    def unpack(self, weight: Weight, group_size: int = -1) -> Tensor:
+        """The padded, 16-bit [K, N]."""
+
+    @abstractmethod
+    def linear(
+        self, x: Tensor, weight: Weight, bias: Tensor, group_size: int, features: tuple[int, int]
+    ) -> Tensor:
+        """x @ W + bias as one op, for any float x and bias. `features` are W's unpadded sizes."""
+
+    @abstractmethod
+    def take_rows(self, weight: Weight, rows: range, group_size: int = -1) -> Weight:
+        """`rows` holds whole chunks, and starts where a group does."""
+
+    @abstractmethod
+    def take_columns(self, weight: Weight, columns: Array) -> Weight:
+        """`columns` are indices, which for int8 and int4 must come in aligned runs of 16."""

@@ -1,0 +1,157 @@
+"""The experts of one layer, in int2, int4 or int8, and their parts for tensor parallelism."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paddle_ext import ops
+from paddle_ext._runtime.arrays import Array, to_array, to_tensor
+from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.dispatch import check_tensor, dtype_name
+from paddle_ext.formats import INT2, INT4, INT8, INT25, Format, format_named
+from paddle_ext.formats.base import CHUNK, Weight
+from paddle_ext.formats.expert_layout import feature_of_row, interleave, shuffle_rows
+from paddle_ext.formats.two_bit import Packed
+from paddle_ext.formats.weight_only import Quantized
+
+EXPERT_ALGOS = (INT2.algo, INT4.algo, INT8.algo)
+LAYERS = ("up_gate_proj", "down_proj")
+
+
+def _recognize(op: str, tensors: Weight) -> tuple[Format, Weight]:
+    """The format of a tuple of tensors, and the same tensors as that format's named tuple."""
+    if len(tensors) == len(Quantized._fields):
+        codes, scale = weight = Quantized(*tensors)
+        for name, tensor in weight._asdict().items():
+            check_tensor(op, name, tensor)
+        if len(scale.shape) != len(codes.shape) - 1:
+            raise ValueError(
+                f"{op}: quant_weight has shape {list(codes.shape)} and weight_scale "
+                f"{list(scale.shape)}; there must be one scale for each column"
+            )
+        return INT8 if codes.shape[-2] == scale.shape[-1] else INT4, weight
+    packed = Packed(*tensors)
+    check_tensor(op, "zipped_weight", packed.zipped_weight)
+    return INT2 if dtype_name(packed.zipped_weight) == INT2.dtype else INT25, packed
+
+
+def _share(op: str, size: int, rank: int, world_size: int) -> range:
+    """One rank's part of `size`, in whole chunks. The first ranks get those that are left over."""
+    chunks = size // CHUNK
+    if size % CHUNK or not 0 <= rank < world_size <= chunks:
+        raise ValueError(
+            f"{op}: rank is {rank} and world_size {world_size}, for a size of {size}; "
+            "it must be whole groups of 64, with world_size at most their number and rank below it"
+        )
+    each, extra = divmod(chunks, world_size)
+    first, end = (CHUNK * (r * each + min(r, extra)) for r in (rank, rank + 1))
+    return range(first, end)
+
+
+def split_rows(weight: Weight, rank: int, world_size: int) -> Weight:
+    """One rank's rows, in whole groups. The ranks' products add up to the whole one."""
+    kind, weight = _recognize("split_rows", weight)
+    k, n = kind.sizes(weight)
+    rows = _share("split_rows", k, rank, world_size)
+    if kind is INT2:  # winx_unzip also takes a flat local_scale, whose entries share bytes.
+        needed = [*weight.zipped_weight.shape[:-2], *kind.layout(k, n)["local_scale"][0]]
+        if (shape := list(getattr(weight.local_scale, "shape", []))) != needed:
+            raise ValueError(f"split_rows: local_scale has shape {shape}; it must be {needed}")
+    return kind.take_rows(weight, rows)
+
+
+def split_columns(weight: Weight, rank: int, world_size: int, *, gated: bool = False) -> Weight:
+    """One rank's columns, cut where `split_rows` cuts the rows of the next layer.
+
+    With `gated`, the columns are the gates and then their partners, and so are the result's.
+    """
+    kind, weight = _recognize("split_columns", weight)
+    _, n = kind.sizes(weight)
+    if gated and n % 2:
+        raise ValueError(f"split_columns: weight has {n} columns; gated needs an even number")
+    halves: Array = np.arange(n).reshape(1 + gated, -1)
+    share = _share("split_columns", halves.shape[1], rank, world_size)
+    return kind.take_columns(weight, halves[:, share].reshape(-1))
+
+
+class Experts(NamedTuple):
+    """Stacks of [H, 2 * I] and [I, H] matrices: two `Packed` for int2, or else two `Quantized`."""
+
+    up_gate: Weight
+    down: Weight
+    shuffled: bool = False
+    """Whether the rows went through `shuffle_rows` before they were encoded. Only int2's can."""
+
+    @property
+    def algo(self) -> str:
+        return _recognize("Experts", self.up_gate)[0].algo
+
+    def split(self, rank: int, world_size: int) -> Experts:
+        """One rank's part of I, in whole groups. The ranks' results add up to the whole one."""
+        up_gate = split_columns(self.up_gate, rank, world_size, gated=True)
+        return Experts(up_gate, split_rows(self.down, rank, world_size), self.shuffled)
+
+
+def stack(matrices: Iterable[Weight], place: Any = None) -> Weight:
+    """Packed matrices of one format and size as one stack, by default on the current device."""
+    first, *_ = matrices = list(matrices)
+    arrays = (np.stack(list(map(to_array, tensors))) for tensors in zip(*matrices, strict=True))
+    return type(first)(*(to_tensor(array, place) for array in arrays))
+
+
+def encode_experts(up_gate: Tensor, down: Tensor, *, algo: str = INT2.algo) -> Experts:
+    """From 16-bit floats [E, H, 2 * I], whose first I columns are the gates, and [E, I, H]."""
+    kind = format_named(algo, EXPERT_ALGOS)
+    check_tensor("encode_experts", "up_gate", up_gate)
+    check_tensor("encode_experts", "down", down)
+    first, second = list(up_gate.shape), list(down.shape)
+    if len(second) != 3 or first != [second[0], second[2], 2 * second[1]]:
+        raise ValueError(
+            f"encode_experts: up_gate has shape {first} and down {second}; "
+            "they must be [E, H, 2 * I] and [E, I, H]"
+        )
+
+    def encode(weight: Tensor) -> Weight:
+        if kind is INT2:
+            return kind.pack(shuffle_rows(weight))
+        arrays = to_array(weight)
+        if not np.isfinite(arrays).all():
+            raise ValueError("encode_experts: a weight holds NaN or Inf; it must be finite")
+        return stack((kind.pack(to_tensor(a, weight.place)) for a in arrays), weight.place)
+
+    return Experts(encode(up_gate), encode(down), shuffled=kind is INT2)
+
+
+def ffn_tensors(experts: Experts) -> dict[str, Tensor]:
+    """The experts' tensors as their op takes them, under the names of its arguments.
+
+    Packed int2 rows cannot be shuffled afterwards. Without the shuffle, each layer's input features
+    must move instead: this moves the second layer's, and the caller must move those of x.
+    """
+    kind = format_named(experts.algo, EXPERT_ALGOS)
+    up_gate, down = kind.tensors(*experts.up_gate), kind.tensors(*experts.down)
+    if kind is INT2:
+        if not experts.shuffled:
+            order = np.argsort(feature_of_row(kind.sizes(up_gate)[1]))
+            up_gate = kind.take_columns(up_gate, order)
+        up_gate, down = (w._replace(zipped_weight=interleave(w[0])) for w in (up_gate, down))
+    elif experts.shuffled:
+        raise ValueError(f"shuffled is True; it must be False, as {kind.algo} is never shuffled")
+    # The op calls a format's first tensor its weight, and its last its scale.
+    layers = dict(zip(LAYERS, (up_gate, down), strict=True))
+    tensors = {f"{layer}_weight": weight[0] for layer, weight in layers.items()}
+    tensors |= {f"{layer}_scale": weight[-1] for layer, weight in layers.items()}
+    for layer, weight in layers.items():
+        tensors |= {f"{layer}_{name}": getattr(weight, name) for name in weight._fields[1:-1]}
+    return tensors
+
+
+def ffn(algo: str, x: Tensor, counts: Tensor, **arguments: Any) -> Tensor:
+    """The experts' op for `algo`. `arguments` are `ffn_tensors`, and any others of that op."""
+    arguments = {"up_gate_proj_bias": None} | arguments
+    if algo == INT2.algo:
+        return ops.moe_expert_ffn_wint2(x, counts, **arguments)
+    return ops.moe_expert_ffn(x, counts, quant_method=algo, **arguments)

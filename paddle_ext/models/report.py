@@ -1,0 +1,41 @@
+"""What a model tool says of its work."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
+_LISTED = 4  # Any more layers that were skipped for one reason share a line.
+
+
+@dataclass
+class Report:
+    """By layer name: what each became, or why it was left alone."""
+
+    replaced: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        lines = [f"{len(self.replaced)} layers replaced, {len(self.skipped)} skipped"]
+        lines += [f"  {name or '(the model)'}: {what}" for name, what in self.replaced.items()]
+        by_reason = defaultdict(list)
+        for name, why in self.skipped.items():
+            by_reason[why].append(name or "(the model)")
+        for why, names in by_reason.items():
+            if len(names) > _LISTED:
+                names = [f"{len(names)} layers, from {names[0]} to {names[-1]}"]
+            lines += [f"  {name}: skipped, {why}" for name in names]
+        return "\n".join(lines)
+
+
+def warn(message: str) -> None:
+    """A warning that points to the line that called the tool."""
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
