@@ -76,7 +76,8 @@ def kernel_for(op: str, *, gpu: Gpu | None = None, **arguments: Any) -> Kernel:
         raise ValueError(f"op is {op!r}; it must be one of {names}")
     inputs: Sequence[Any] = [arguments.pop(name.partition("@")[0], None) for name in found.inputs]
     names = [name for name in found.attrs if not name.endswith("_bits")]
-    attrs = tuple(arguments.pop(name, _DEFAULTS.get(name, False)) for name in names)
+    defaults = _DEFAULTS | ({"quant_method": "weight_only_int8"} if op == "moe_expert_ffn" else {})
+    attrs = tuple(arguments.pop(name, defaults.get(name, False)) for name in names)
     if arguments:
         raise TypeError(f"{op} has no argument {next(iter(arguments))!r}")
     launched = found.kernels(inputs, attrs, module.Gpu(*(gpu or local_gpu() or H100)))

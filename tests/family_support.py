@@ -1,8 +1,6 @@
 """Runs the cases of families.py, and finds out which native ops and kernels they reach."""
 
 import contextlib
-import re
-import warnings
 from typing import NamedTuple
 from unittest import mock
 
@@ -13,7 +11,6 @@ from support import OpTest
 
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext._runtime.loading import native
-from paddle_ext.builder.target import SOURCES
 from paddle_ext.check.arrays import to_array, tolerance
 
 
@@ -26,7 +23,7 @@ class FamilyTest(OpTest):
 
     def check(self, case, layout=None):
         arrays = case.inputs(self.rng)
-        self.assert_right(case, exact_results(case, arrays), self.run_case(case, arrays, layout))
+        self.assert_right(case, case.expected(arrays), self.run_case(case, arrays, layout))
 
     def assert_right(self, case, exact, results):
         """Finite just where float64 is, and within the tolerance there."""
@@ -76,20 +73,6 @@ def for_each_family(test_case):
     return test_case
 
 
-class ExactResults(list):
-    def __init__(self, outputs):
-        values, self.slack = zip(
-            *(o if isinstance(o, tuple) else (o, 0) for o in outputs), strict=True
-        )
-        super().__init__(a if a is None else np.asarray(a, "float64") for a in values)
-
-
-def exact_results(case, arrays):
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore", RuntimeWarning)  # For the mean of nothing.
-        return ExactResults(case.exact(**arrays))
-
-
 def declare(shapes, arrays, prefix=""):
     """The static graph's inputs for `arrays`."""
     return {
@@ -129,11 +112,3 @@ def native_calls():
 
     with mock.patch.multiple(module.Op, run_eagerly=spy_on_run, check=spy_on_check):
         yield calls
-
-
-def kernel_names():
-    """Every name that `kernel_for` can give. They are read from the plans, so none is forgotten."""
-    texts = [path.read_text() for path in SOURCES.glob("*/plan.*")]
-    for path in SOURCES.glob("*/*.h"):
-        texts += re.findall(r"inline Choice Choose\([^}]*", path.read_text())
-    return set(re.findall(r'"(.+?)"', re.sub(r"(//|#include).*", "", "\n".join(texts))))

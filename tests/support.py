@@ -10,14 +10,14 @@ import hypothesis
 import numpy as np
 import paddle
 
-from paddle_ext._runtime.compat import builtins_work_on_gpu
+from paddle_ext._runtime.compat import builtins_work_on_gpu, has_gpu
 from paddle_ext._runtime.loading import native
 from paddle_ext.check.arrays import error_in_tolerances, to_array, to_tensor
+from paddle_ext.check.families import base
 
-HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+HAS_GPU = has_gpu()
 PADDLE_3 = not paddle.__version__.startswith("2.")
-HALVES = ("float16", "bfloat16")
-FLOATS = (*HALVES, "float32", "float64")
+HALVES, FLOATS = base.HALVES, base.FLOATS
 MODES = ("dygraph", "static", "to_static", *(["sot"] if PADDLE_3 else []))
 
 needs_gpu = unittest.skipUnless(HAS_GPU, "needs a GPU")
@@ -25,7 +25,7 @@ needs_gpu = unittest.skipUnless(HAS_GPU, "needs a GPU")
 
 class OpTest(unittest.TestCase):
     device = "cpu"
-    arch_limit = sm_limit = 0
+    arch_limit = sm_limit = shared_limit = 0
     # conftest.py sets these from the command line.
     example_count, example_seed, poison = 30, 0, True
 
@@ -36,6 +36,7 @@ class OpTest(unittest.TestCase):
         for switch, value in [
             (native().limit_arch, self.arch_limit),
             (native().limit_sms, self.sm_limit),
+            (native().limit_shared_memory, self.shared_limit),
             (native().poison, self.poison),
         ]:
             switch(value)
@@ -143,13 +144,16 @@ def to_static(function, **options):
 
 @contextlib.contextmanager
 def static_program():
+    device = paddle.get_device()
     paddle.enable_static()
     try:
+        paddle.set_device(device)  # Paddle goes back to its default at each change of mode.
         program = paddle.static.Program()
         with paddle.static.program_guard(program, paddle.static.Program()):
             yield program
     finally:
         paddle.disable_static()
+        paddle.set_device(device)
 
 
 def _add_class(case, suffix, **attributes):
@@ -166,6 +170,11 @@ def also_on_gpu(case):
 def also_as_sm80(case):
     """Runs the cases on the GPU with the kernels and launches of an Ampere one."""
     return _add_class(case, "AsSm80", device="gpu", arch_limit=80)
+
+
+def also_as_sm86(case):
+    """The same with 99 KiB of shared memory, as sm_86, sm_89 and sm_120 have."""
+    return _add_class(case, "AsSm86", device="gpu", arch_limit=86, shared_limit=99 * 1024)
 
 
 def subsets(items):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import paddle
 from families import TYPICAL
-from family_support import FamilyTest, exact_results, for_each_family, native_calls
+from family_support import FamilyTest, for_each_family, native_calls
 from hypothesis import strategies as st
 from support import FLOATS, PADDLE_3, also_on_gpu, needs_gpu, static_program
 
@@ -127,7 +127,7 @@ class TestBadInputs(BadInputTest):
                 bad = replace(case, **{name: data.draw(st.sampled_from(ANY_VALUE), name)})
             results = self.outcome(self.run_case, bad, arrays)
             if results is not None:
-                self.assert_right(bad, exact_results(bad, arrays), results)
+                self.assert_right(bad, bad.expected(arrays), results)
             if self.device == "cpu":
 
                 def run(inputs):

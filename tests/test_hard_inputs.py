@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from families import TYPICAL, VARIANTS
-from family_support import FamilyTest, declare, exact_results, for_each_family
+from families import TYPICAL, VARIANTS, of_kind
+from family_support import FamilyTest, declare, for_each_family
 from support import FLOATS, also_as_sm80, also_on_gpu, static_program
 
 from paddle_ext._runtime.dispatch import dtype_name
@@ -48,7 +48,7 @@ class TestSizes(FamilyTest):
 class TestNanAndInf(FamilyTest):
     def planted(self, kind, values):
         """Cases and their inputs, with one element of one input replaced: the first or the last."""
-        cases = [case for case in VARIANTS if type(case) is kind]
+        cases = of_kind(kind, VARIANTS)
         for case in cases if self.device == "gpu" else cases[:2]:
             arrays = case.inputs(self.rng)
             for name, array in arrays.items():
@@ -62,14 +62,14 @@ class TestNanAndInf(FamilyTest):
     def each_nan_reaches_what_depends_on_it_and_no_more(self, kind):
         for case, name, position, arrays in self.planted(kind, [np.nan, np.nan]):
             with self.subTest(case=case, input=name, position=position):
-                self.assert_right(case, exact_results(case, arrays), self.run_case(case, arrays))
+                self.assert_right(case, case.expected(arrays), self.run_case(case, arrays))
 
     def each_inf_shows_in_each_output_that_depends_on_it(self, kind):
         """It need not show in every element, since x / inf is 0."""
         for case, name, position, arrays in self.planted(kind, [np.inf, -np.inf]):
             results = self.run_case(case, arrays)
             arrays[name].flat[position] = np.nan
-            exact = exact_results(case, arrays)
+            exact = case.expected(arrays)
             with self.subTest(case=case, input=name, position=position):
                 for index, expected in enumerate(exact):
                     if expected is not None:

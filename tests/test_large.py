@@ -5,18 +5,17 @@ ends of the large results, and their sums, must be the small case's.
 """
 
 import gc
+import itertools
 import math
 from dataclasses import replace
 
 import numpy as np
 import paddle
-from families import FAMILIES
+from families import LARGE
 from family_support import (
     FamilyTest,
     declare,
-    exact_results,
     for_each_family,
-    kernel_names,
     native_calls,
 )
 from support import FLOATS, needs_gpu, static_program
@@ -29,6 +28,17 @@ from paddle_ext.report import H100
 
 def grown_axis(small, large):
     return next((axis for axis, size in enumerate(small) if size != large[axis]), None)
+
+
+def spread_apart(case, arrays, gap):
+    """The inputs as they must read once `gap` rows stand between their two halves."""
+    if "counts" in arrays:
+        return arrays | {"counts": arrays["counts"] + gap * (arrays["counts"] > case.rows // 2)}
+    if "table" in arrays:
+        table = arrays["table"].copy()
+        table[:, 2::2] += gap * (table[:, 2::2] >= case.rows // 2)
+        return arrays | {"table": table}
+    return arrays
 
 
 class LargeTest(FamilyTest):
@@ -78,8 +88,8 @@ class LargeTest(FamilyTest):
     def check_grown(self, case, size, length):
         """Returns the elements of the largest tensor."""
         arrays, shapes = self.grown_shapes(case, size, length)
-        exact = exact_results(case, arrays)
-        arrays = case.spread_apart(arrays, length - getattr(case, size))
+        exact = case.expected(arrays)
+        arrays = spread_apart(case, arrays, length - getattr(case, size))
         inputs = {k: None if a is None else self.grown(a, shapes[k]) for k, a in arrays.items()}
         results = replace(case, **{size: length}).run(**inputs)
         pairs = zip(results, exact, strict=True)
@@ -97,7 +107,7 @@ class TestLargeOnGpu(LargeTest):
     def each_past_2_to_the_32(self, kind):
         if paddle.device.cuda.get_device_properties().total_memory < 70 << 30:
             self.skipTest("needs 70 GiB of GPU memory")
-        for case, size, length, arch in kind.large():
+        for case, size, length, arch in LARGE[kind]:
             native().limit_arch(arch)
             with self.subTest(case=case, arch=arch):
                 self.assertGreater(self.check_grown(case, size, length), 2**32)
@@ -109,12 +119,12 @@ class TestLargeOnGpu(LargeTest):
 @for_each_family
 class TestLargeCases(LargeTest):
     def each_in_miniature(self, kind):
-        case, size, _, _ = next(kind.large())
+        case, size, _, _ = LARGE[kind][0]
         self.check_grown(case, size, 3 * getattr(case, size))
 
     def test_they_reach_every_kernel(self):
         reached = set()
-        for case, size, length, arch in (entry for kind in FAMILIES for entry in kind.large()):
+        for case, size, length, arch in itertools.chain(*LARGE.values()):
             arrays, shapes = self.grown_shapes(case, size, length)
             with static_program(), native_calls() as calls:
                 outputs = replace(case, **{size: length}).run(**declare(shapes, arrays))
@@ -122,4 +132,4 @@ class TestLargeCases(LargeTest):
             self.assertGreater(max(map(math.prod, shapes)), 2**32, case)
             reached |= {name for call in calls for name in call.kernels(H100._replace(arch=arch))}
         # That one is only chosen for at most 2^30 elements.
-        self.assertEqual(kernel_names() - reached, {"cuBLASLt with a bias epilogue"})
+        self.assertEqual(set(native().kernel_names()) - reached, {"cuBLASLt with a bias epilogue"})

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
-from families import FEW_SMS
+from families import FEW_SMS, VARIANTS, of_kind, strategy_for
 from family_support import FamilyTest, for_each_family, native_calls
 from hypothesis import assume
 from hypothesis import strategies as st
-from support import also_as_sm80, also_on_gpu
+from support import also_as_sm80, also_as_sm86, also_on_gpu
 
 from paddle_ext._runtime.loading import native
 from paddle_ext.report import H100, local_gpu
@@ -15,23 +15,24 @@ from paddle_ext.report import H100, local_gpu
 
 def anywhere(kind):
     fields = kind.fields_of("size", "option", "attribute")
-    return st.builds(kind, **{name: field["draw"] for name, field in fields.items()})
+    return st.builds(kind, **{name: strategy_for(field) for name, field in fields.items()})
 
 
 @st.composite
 def near_a_variant(draw, kind):
     """Its sizes, nudged, with some options drawn anew. These reach the rarer kernels."""
-    case, changes = draw(st.sampled_from(list(kind.variants()))), {}
+    case, changes = draw(st.sampled_from(of_kind(kind, VARIANTS)[1:])), {}
     for name, field in kind.fields_of("size").items():
         step = 8 if field["step"] == 1 and getattr(case, name) % 8 == 0 else field["step"]
         changes[name] = max(getattr(case, name) + step * draw(st.integers(-2, 2)), 0)
     for name, field in kind.fields_of("option", "attribute").items():
-        changes[name] = draw(st.just(getattr(case, name)) | field["draw"])
+        changes[name] = draw(st.just(getattr(case, name)) | strategy_for(field))
     return replace(case, **changes)
 
 
 @also_on_gpu
 @also_as_sm80
+@also_as_sm86
 @for_each_family
 class TestRandomInputs(FamilyTest):
     def each_against_float64(self, kind):

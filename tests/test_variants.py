@@ -1,18 +1,20 @@
 """Launches every GPU kernel once, at ragged edges. tools/sanitize.py runs this file."""
 
-from families import FEW_SMS, VARIANTS
-from family_support import FamilyTest, for_each_family, kernel_names, native_calls
-from support import also_as_sm80, also_on_gpu
+from families import FEW_SMS, VARIANTS, of_kind
+from family_support import FamilyTest, for_each_family, native_calls
+from support import also_as_sm80, also_as_sm86, also_on_gpu
 
+from paddle_ext._runtime.loading import native
 from paddle_ext.report import H100
 
 
 @also_on_gpu
 @also_as_sm80
+@also_as_sm86
 @for_each_family
 class TestVariants(FamilyTest):
     def each_variant(self, kind):
-        for case in (case for case in VARIANTS if type(case) is kind):
+        for case in of_kind(kind, VARIANTS):
             with self.subTest(case=case):
                 self.check(case)
 
@@ -24,4 +26,4 @@ class TestTheTable(FamilyTest):
                 self.run_case(case, case.inputs(self.rng))
         gpus = [H100._replace(arch=arch, sm_count=FEW_SMS) for arch in (80, 90)]
         reached = {name for call in calls for gpu in gpus for name in call.kernels(gpu)}
-        self.assertEqual(reached, kernel_names())
+        self.assertEqual(reached, set(native().kernel_names()))

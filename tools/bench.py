@@ -30,7 +30,12 @@ def main() -> None:
         if arguments.suites:
             return
         report.save(results, arguments.results)
-    report.write_docs(report.load(arguments.results), ROOT / "docs")
+    from benchmark import charts
+
+    results = report.load(arguments.results)
+    report.fill_page(results, ROOT / "docs/performance.md")
+    charts.draw_gradients(results, ROOT / "docs/performance.png")
+    charts.draw_sweeps(results, ROOT / "docs/sweeps.png")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""`python -m paddle_ext check`, and the float64 references that it shares with the tests."""
+"""`python -m paddle_ext check`, and the cases and references that tests and benchmark share."""
 
 from paddle_ext.check.run import run_checks
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from paddle_ext.check.arrays import Array
+from paddle_ext._runtime.arrays import Array
 
 
 def _wide(array: Array | None, absent: float = 0) -> Array:
@@ -120,6 +122,13 @@ def unzip(zipped: Array, *scales: Array) -> Array:
     return (
         unzip_int2(zipped, *scales) if zipped.dtype == np.uint8 else unzip_int25(zipped, scales[3])
     )
+
+
+def dequantize(algo: str, tensors: Sequence[Array]) -> Array:
+    """One matrix in any format, with one scale a channel."""
+    if algo.startswith("weight_only_int2"):
+        return unzip(*tensors)
+    return weight_dequantize(tensors[0], tensors[1], int(algo[-1]))
 
 
 def unshuffle(decoded: Array) -> Array:

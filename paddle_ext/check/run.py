@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 from collections import defaultdict
@@ -14,43 +15,66 @@ import paddle
 from tqdm import tqdm
 
 from paddle_ext import ops
+from paddle_ext._runtime.arrays import Array, to_array, to_tensor
+from paddle_ext._runtime.compat import builtins_work_on_gpu, has_gpu
 from paddle_ext._runtime.loading import native
 from paddle_ext.builder import Target
-from paddle_ext.check.arrays import error_in_tolerances, to_array
-from paddle_ext.check.cases import Case, Cases
+from paddle_ext.check.arrays import error_in_tolerances
+from paddle_ext.check.cases import Case, cases_for
+from paddle_ext.check.families.base import Family, OpCall
 from paddle_ext.check.weights import checkpoint_weights, random_weights
 from paddle_ext.errors import SetupError
+
+_TAKE_UNREAD_X = ("weight_only_linear_grad", "wintx_linear_grad")
 
 
 @dataclass
 class Tally:
+    """One op's calls. The last two times are of those calls that Paddle's own op ran too."""
+
     calls: int = 0
     error: float = 0
     tolerances: float = 0
     worst: str = ""
     seconds: float = 0
-    baseline_seconds: float = 0
-    baseline: str = ""
+    bytes: int = 0
+    flops: int = 0
+    compared_seconds: float = 0
+    builtin_seconds: float = 0
 
-    def add(self, case: Case, name: str, device: str) -> None:
-        start = time.perf_counter()
-        exact = case.exact()
-        exact_seconds = time.perf_counter() - start
-        for tensor, expected in zip(case.ours(), exact, strict=True):
-            result, expected = to_array(tensor), expected.astype(np.float64)
-            tolerances = error_in_tolerances(result, expected, case.slack)
-            if tolerances > self.tolerances:
-                self.tolerances, self.worst = tolerances, name
-            difference = np.abs(result.astype(np.float64) - expected).max()
-            self.error = max(self.error, difference / (np.abs(expected).max() or 1))
+    def add_error(self, result: Array, expected: Array, slack: Array, name: str) -> None:
+        tolerances = error_in_tolerances(result, expected, slack)
+        if tolerances > self.tolerances:
+            self.tolerances, self.worst = tolerances, name
+        difference = np.abs(result.astype(np.float64) - expected).max()
+        self.error = max(self.error, difference / (np.abs(expected).max() or 1))
+
+    def add_times(self, case: Family, call: OpCall, device: str) -> None:
+        seconds = _best_time(call.repeat, device)
+        read = [*call.args[call.op in _TAKE_UNREAD_X :], *call.kwargs.values()]
+        tensors = [t for t in [*read, *call.results] if isinstance(t, paddle.Tensor)]
         self.calls += 1
-        self.seconds += _best_time(case.ours, device)
-        self.baseline_seconds += _best_time(case.builtin, device) if case.builtin else exact_seconds
-        self.baseline = "Paddle" if case.builtin else "NumPy float64"
+        self.seconds += seconds
+        self.bytes += sum(math.prod(t.shape) * t.element_size() for t in tensors)
+        self.flops += case.flops(call.op)
+        if builtin_seconds := _builtin_time(case, call, device):
+            self.compared_seconds += seconds
+            self.builtin_seconds += builtin_seconds
 
     @property
     def passed(self) -> bool:
         return self.tolerances <= 1
+
+    def __str__(self) -> str:
+        rate = f"{self.flops / self.seconds / 1e12:8.3f}" if self.flops else ""
+        speed_up = (
+            f"{self.builtin_seconds / self.compared_seconds:.2f}" if self.compared_seconds else ""
+        )
+        return (
+            f"{self.calls:5} {self.error:8.1e} {'ok' if self.passed else 'FAIL':4} "
+            f"{self.seconds * 1e3:9.3f} {self.bytes / self.seconds / 1e9:8.2f} "
+            f"{rate:8} {speed_up:>9}"
+        ).rstrip()
 
 
 def _best_time(call: Callable[[], object], device: str) -> float:
@@ -64,26 +88,45 @@ def _best_time(call: Callable[[], object], device: str) -> float:
     return min(times)
 
 
+def _builtin_time(case: Family, call: OpCall, device: str) -> float | None:
+    if device == "gpu" and not builtins_work_on_gpu():
+        return None
+    try:
+        builtin = case.builtin(call)
+        return _best_time(builtin, device) if builtin else None
+    except (AssertionError, ValueError, RuntimeError):  # Paddle's op refuses this GPU or size.
+        return None
+
+
+def _check(case: Case, name: str, device: str, tallies: dict[str, Tally]) -> None:
+    family, given = case
+    arrays = family.inputs(np.random.default_rng(0))
+    arrays |= {key: array.astype(arrays[key].dtype) for key, array in given.items()}
+    outputs, calls = family.record({key: to_tensor(a, device) for key, a in arrays.items()})
+    expected = family.expected(arrays)
+    made_by = {id(tensor): op for op, call in calls.items() for tensor in call.results}
+    for tensor, exact, slack in zip(outputs, expected, expected.slack, strict=True):
+        tallies[made_by[id(tensor)]].add_error(to_array(tensor), exact, slack, name)
+    for op, call in calls.items():
+        tallies[op].add_times(family, call, device)
+
+
 def _choose_device(asked: str | None) -> str:
-    has_gpu = bool(Target.here().archs) and paddle.device.cuda.device_count() > 0
-    if asked == "gpu" and not has_gpu:
+    usable = bool(Target.here().archs) and has_gpu()
+    if asked == "gpu" and not usable:
         raise SetupError(
             "--device is gpu; that needs a GPU build of Paddle and an sm_80 or newer GPU"
         )
-    return asked or ("gpu" if has_gpu else "cpu")
+    return asked or ("gpu" if usable else "cpu")
 
 
 def _print(tallies: dict[str, Tally]) -> None:
-    print(f"{'op':24} {'calls':>5} {'error':>8} {'':4} {'ours, ms':>9} {'baseline, ms':>13}")
+    print(f"{'op':24} calls    error {'ms':>14} {'GB/s':>8} {'TFLOP/s':>8} {'vs Paddle':>9}")
     for op in ops.__all__:
-        if tally := tallies.get(op):
-            print(
-                f"{op:24} {tally.calls:5} {tally.error:8.1e} {'ok' if tally.passed else 'FAIL':4} "
-                f"{tally.seconds * 1e3:9.3f} {tally.baseline_seconds * 1e3:13.3f}  {tally.baseline}"
-            )
-        else:
-            print(f"{op:24} skipped: the file has no tensor that fits it")
+        print(f"{op:24} {tallies.get(op) or 'skipped: the file has no tensor that fits it'}")
     print("error: the largest difference from float64, over the largest value")
+    print("vs Paddle: our speed-up over Paddle's built-in op, where it has one for this device")
+    print("Times include the host's part of each call; tools/bench.py times the GPU's alone.")
     for op, tally in tallies.items():
         if not tally.passed:
             print(f"MISMATCH: {op} on {tally.worst} is {tally.tolerances:.3g} times its tolerance")
@@ -93,16 +136,14 @@ def run_checks(path: Path | None, device: str | None) -> bool:
     """Returns whether every result was right."""
     device = _choose_device(device)
     paddle.set_device(device)
-    rng = np.random.default_rng(0)
-    cases = Cases(device, rng)
     tallies: dict[str, Tally] = defaultdict(Tally)
     native()  # A first build shows its own progress.
-    weights = checkpoint_weights(path) if path else random_weights(rng)
+    weights = checkpoint_weights(path) if path else random_weights(np.random.default_rng(0))
     for weight in tqdm(
         weights, "checking", unit=" tensors", leave=False, disable=not sys.stderr.isatty()
     ):
-        for case in cases.of(weight):
-            tallies[case.op].add(case, weight.name, device)
+        for case in cases_for(weight, device):
+            _check(case, weight.name, device, tallies)
     if not tallies:
         raise ValueError(f"--weights is {path}; it must hold a float matrix or a norm's weight")
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paddle_ext.check.arrays import Array
+from paddle_ext._runtime.arrays import Array
 from paddle_ext.checkpoint import Checkpoint
 
 

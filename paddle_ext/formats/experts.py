@@ -125,6 +125,11 @@ def encode_experts(up_gate: Tensor, down: Tensor, *, algo: str = INT2.algo) -> E
     return Experts(encode(up_gate), encode(down), shuffled=kind is INT2)
 
 
+def argument_names(kind: Format, layer: str) -> list[str]:
+    """What the experts' ops call the tensors of one layer, in the order of the format's own."""
+    return [f"{layer}_{name}" for name in ("weight", *kind.tensors._fields[1:-1], "scale")]
+
+
 def ffn_tensors(experts: Experts) -> dict[str, Tensor]:
     """The experts' tensors as their op takes them, under the names of its arguments.
 
@@ -140,12 +145,9 @@ def ffn_tensors(experts: Experts) -> dict[str, Tensor]:
         up_gate, down = (w._replace(zipped_weight=interleave(w[0])) for w in (up_gate, down))
     elif experts.shuffled:
         raise ValueError(f"shuffled is True; it must be False, as {kind.algo} is never shuffled")
-    # The op calls a format's first tensor its weight, and its last its scale.
-    layers = dict(zip(LAYERS, (up_gate, down), strict=True))
-    tensors = {f"{layer}_weight": weight[0] for layer, weight in layers.items()}
-    tensors |= {f"{layer}_scale": weight[-1] for layer, weight in layers.items()}
-    for layer, weight in layers.items():
-        tensors |= {f"{layer}_{name}": getattr(weight, name) for name in weight._fields[1:-1]}
+    tensors: dict[str, Tensor] = {}
+    for layer, weight in zip(LAYERS, (up_gate, down), strict=True):
+        tensors |= zip(argument_names(kind, layer), weight, strict=True)
     return tensors
 
 

@@ -15,9 +15,10 @@ import paddle
 import torch
 
 from benchmark import weight_only
-from benchmark.harness import Call, Case, _Seed, normal, to_paddle
+from benchmark.harness import Call, Case, normal, to_paddle
 from paddle_ext import functional
 from paddle_ext._runtime.compat import Tensor
+from paddle_ext.check.families.base import Seed, leaf
 from paddle_ext.report import Kernel
 
 SHAPES = [(8192, 1024), (128, 4096), (4096, 4096)]  # Tokens and width.
@@ -107,13 +108,11 @@ class Block:
 
     def ours(self) -> list[Tensor]:
         """The outputs and all gradients. The leaves are new, so that no gradient is added to."""
-        leaves = [tensor.detach() for tensor in self.shared_leaves]
-        for leaf in leaves:
-            leaf.stop_gradient = False
+        leaves = list(map(leaf, self.shared_leaves))
         outputs = self.forward("ours", leaves)
-        end = _Seed.apply(*outputs, out_grads=self.shared_grads)
+        end = Seed.apply(*outputs, out_grads=self.shared_grads)
         end.backward(end.detach())
-        return [*(out.detach() for out in outputs), *(leaf.grad.detach() for leaf in leaves)]
+        return [*(out.detach() for out in outputs), *(each.grad.detach() for each in leaves)]
 
     def in_torch(self, side: str, dtype: torch.dtype) -> list[torch.Tensor]:
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in self.leaves]

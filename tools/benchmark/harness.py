@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import paddle
 import torch
 from paddle.device.cuda.graphs import CUDAGraph
 
+from paddle_ext import kernel_for, ops
 from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.dispatch import dtype_name
+from paddle_ext.check import samples
 from paddle_ext.check.arrays import tolerance
+from paddle_ext.check.families.base import Family, OpCall
 from paddle_ext.report import Kernel
 
 Call = Callable[[], Any]
@@ -29,7 +36,7 @@ class Case:
     floor: Call
     peers: dict[str, Call] = field(default_factory=dict)
     paddle_peers: dict[str, Call] = field(default_factory=dict)
-    builtin: Callable[[], Call] | None = None
+    builtin: Callable[[], Call | None] | None = None
     """Makes the call of Paddle's own op. It is not asked where Paddle's ops cannot run."""
     slack: torch.Tensor | float = 0
     """For a chain of ops: the further error that is allowed, as a share of the largest value."""
@@ -53,38 +60,56 @@ def to_torch(tensor: Tensor) -> torch.Tensor:
     return torch.utils.dlpack.from_dlpack(paddle.utils.dlpack.to_dlpack(tensor))
 
 
-def specs(**arguments: object) -> dict[str, Any]:
-    """The arguments as `kernel_for` takes them."""
-    return {
-        name: (a.shape, str(a.dtype).removeprefix("torch.")) if isinstance(a, torch.Tensor) else a
-        for name, a in arguments.items()
-        if a is not None
+def _draw(described: samples.Input) -> torch.Tensor:
+    """On the GPU, where NumPy would take seconds. The kinds that only refine a distribution, for
+    the tests' sake, are drawn from the plain one."""
+    shape, dtype = tuple(described.shape), getattr(torch, described.dtype)
+    match described:
+        case samples.Normal(mean=mean, spread=spread):
+            return (spread * torch.randn(shape, device="cuda") + mean).to(dtype)
+        case samples.Uniform(low=low, high=high):
+            return torch.empty(shape, device="cuda").uniform_(low, high).to(dtype)
+        case samples.Codes():
+            limits = torch.iinfo(dtype)
+            return torch.randint(limits.min, limits.max + 1, shape, dtype=dtype, device="cuda")
+    return torch.from_numpy(described.sample(np.random.default_rng(0))).cuda()
+
+
+def draw(inputs: samples.Inputs) -> dict[str, torch.Tensor]:
+    return {name: None if each is None else _draw(each) for name, each in inputs.items()}
+
+
+def kernel_of(form: str, **arguments: Any) -> Kernel:
+    """`kernel_for`, on Paddle tensors."""
+    given = {
+        name: (value.shape, dtype_name(value)) if isinstance(value, paddle.Tensor) else value
+        for name, value in arguments.items()
+        if value is not None and name not in ("wanted", "input_grad")
     }
+    return kernel_for(form, **given)
 
 
-class _Seed(paddle.autograd.PyLayer):
-    """Hands out_grads to the backward as they are. `paddle.grad` would copy them first."""
+class Sample:
+    """One case of a family, with its inputs in both frameworks. `given` replaces random ones."""
 
-    @staticmethod
-    def forward(context: Any, *outputs: Tensor, out_grads: Sequence[Tensor]) -> Tensor:
-        context.out_grads = tuple(out_grads)
-        return paddle.to_tensor([0.0], place=paddle.CPUPlace())
+    def __init__(self, family: Family, **given: torch.Tensor) -> None:
+        self.family, described = family, family.described()
+        drawn = draw({name: each for name, each in described.items() if name not in given})
+        self.torch = SimpleNamespace(**drawn, **given)
+        self.paddle = {name: to_paddle(getattr(self.torch, name)) for name in described}
 
-    @staticmethod
-    def backward(context: Any, _: Tensor) -> tuple[Tensor, ...]:
-        return context.out_grads
+    @functools.cached_property
+    def calls(self) -> dict[str, OpCall]:
+        return self.family.record(self.paddle)[1]
 
-
-def backward_of(function: Callable[..., Any], inputs: Sequence[Tensor], *out_grads: Tensor) -> Call:
-    """The backward alone of a Paddle function."""
-    leaves = [tensor.detach() for tensor in inputs]
-    for leaf in leaves:
-        leaf.stop_gradient = False
-    outputs = function(*leaves)
-    end = _Seed.apply(
-        *(outputs if isinstance(outputs, Sequence) else [outputs]), out_grads=out_grads
-    )
-    return lambda: paddle.grad(end, leaves, end.detach(), retain_graph=True)
+    def case(
+        self, op: str, shape: str, exact: Call, floor: Call, form: str = "", **rest: Any
+    ) -> Case:
+        """Times the family's call of `op`. `form` is what the registered name has after that."""
+        call = self.calls[op]
+        arguments = inspect.signature(getattr(ops, op)).bind(*call.args, **call.kwargs).arguments
+        kernel, builtin = kernel_of(op + form, **arguments), lambda: self.family.builtin(call)
+        return Case(shape, call.repeat, exact, kernel, floor, builtin=builtin, **rest)
 
 
 def check(case: Case) -> None:

@@ -4,56 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import paddle
 import torch
 
-from benchmark.harness import Case, backward_of, normal, specs, to_paddle
-from paddle_ext import kernel_for, ops
+from benchmark.harness import Case, Sample
+from paddle_ext.check import families
 
 SHAPES = [(16384, 768, 768), (16384, 768, 3072), (16384, 3072, 768), (8192, 4096, 4096)]
 SHAPES += [(8192, 4096, 11008), (512, 1024, 1024), (65536, 256, 256), (65536, 64, 64)]
 
 
-class Linear:
+class Linear(Sample):
     def __init__(self, m: int, k: int, n: int, transposed: bool) -> None:
-        self.x, self.bias, self.dy = normal(m, k), normal(n), normal(m, n)
-        stored = normal(n, k) if transposed else normal(k, n)
-        self.weight, self.transposed = stored.T if transposed else stored, transposed
-        self.inputs = to_paddle(self.x), to_paddle(stored), to_paddle(self.bias)
-        self.specs = specs(input=self.x, weight=stored, bias=self.bias, transpose_weight=transposed)
+        super().__init__(families.Linear(rows=m, k=k, n=n, dtype="bfloat16", transposed=transposed))
+        self.transposed = transposed
+        self.weight = self.torch.weight.T if transposed else self.torch.weight
         self.label = f"{m} x {k} x {n}" + (", [N, K] weight" if transposed else "")
 
-    def _products(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
-        x, weight, dy = tensors or (self.x, self.weight, self.dy)
+    def _products(self, dtype: torch.dtype = torch.bfloat16) -> list[torch.Tensor]:
+        x, weight, dy = (t.to(dtype) for t in (self.torch.x, self.weight, self.torch.dy))
         return [dy @ weight.T, dy.T @ x if self.transposed else x.T @ dy]
 
     def forward(self) -> Case:
-        builtin = paddle.nn.functional.linear
-        return Case(
+        x, bias = self.torch.x, self.torch.bias
+        return self.case(
+            "linear_v2",
             self.label,
-            lambda: [ops.linear_v2(*self.inputs, self.transposed)],
-            lambda: [self.x.double() @ self.weight.double() + self.bias],
-            kernel_for("linear_v2", **self.specs),
-            floor=lambda: torch.addmm(self.bias, self.x, self.weight),
-            builtin=None if self.transposed else lambda: lambda: builtin(*self.inputs),
+            lambda: [x.double() @ self.weight.double() + bias],
+            floor=lambda: torch.addmm(bias, x, self.weight),
         )
 
     def backward(self) -> Case:
-        out_grad = to_paddle(self.dy)
-        builtin = paddle.nn.functional.linear
-        return Case(
+        return self.case(
+            "linear_v2_grad",
             self.label,
-            lambda: ops.linear_v2_grad(*self.inputs, out_grad, self.transposed),
-            lambda: [
-                *self._products(self.x.double(), self.weight.double(), self.dy.double()),
-                self.dy.double().sum(0),
-            ],
-            kernel_for("linear_v2_grad", **self.specs, **specs(out_grad=self.dy)),
+            lambda: [*self._products(torch.float64), self.torch.dy.double().sum(0)],
             floor=self._products,
-            peers={"upstream's steps": lambda: [*self._products(), self.dy.sum(0)]},
-            builtin=None
-            if self.transposed
-            else lambda: backward_of(builtin, self.inputs, out_grad),
+            peers={"upstream's steps": lambda: [*self._products(), self.torch.dy.sum(0)]},
         )
 
 

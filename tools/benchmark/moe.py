@@ -8,31 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmark.harness import Case, normal, to_paddle, to_torch
-from paddle_ext import kernel_for, ops
-from paddle_ext._runtime.loading import native
-from paddle_ext.check import reference
+from benchmark.harness import Case, Sample, draw, normal, to_paddle, to_torch
+from paddle_ext import ops
+from paddle_ext.check import families, reference, samples
+from paddle_ext.formats import INT2, INT4, INT8, Format
+from paddle_ext.formats.experts import LAYERS, argument_names, ffn
 
 EXPERTS, TOP_K, HIDDEN, INNER = 64, 8, 8192, 3584
 TOKENS = [1, 4, 16, 64, 128, 256, 1024, 4096]
 
 
 class Stack:
-    """Random codes, in the load-time layout, and the true bf16 weights that they stand for."""
+    """Random codes as the experts' op takes them, and the bf16 weights that they stand for."""
 
-    def __init__(self, k: int, n: int) -> None:
-        def codes(rows: int) -> torch.Tensor:
-            return torch.randint(0, 256, (EXPERTS, rows, n), dtype=torch.uint8, device="cuda")
-
-        plain, uniform = codes(k // 4), torch.rand(2, EXPERTS, n, device="cuda")
-        middle = [codes(k // 128), 80 + 48 * uniform[0], 2000 * uniform[1]]
-        self.middle = [to_paddle(tensor) for tensor in middle]
-        self.scale = to_paddle(normal(EXPERTS, n) / (160 * k**0.5))
-        blocks = plain.view(EXPERTS, k // 64, 16, n // 8, 8).permute(0, 3, 1, 4, 2)
-        self.weight = to_paddle(blocks.reshape(plain.shape))
-        tensors: list[Any] = [to_paddle(plain), *self.middle, self.scale, "weight_only_int2"]
-        order = torch.from_numpy(reference.unshuffle(np.arange(k)[:, None])[:, 0]).cuda()
-        self.dense = to_torch(ops.winx_unzip(*tensors))[:, order]
+    def __init__(self, kind: Format, layer: str, k: int, n: int) -> None:
+        codes, *scales = draw(samples.expert_stack(kind, EXPERTS, k, n, "bfloat16")).values()
+        self.dense = torch.empty(EXPERTS, k, n, dtype=torch.bfloat16, device="cuda")
+        for e in range(EXPERTS):
+            matrix = kind.tensors(*(to_paddle(tensor[e]) for tensor in (codes, *scales)))
+            self.dense[e] = to_torch(kind.unpack(matrix))
+            torch.cuda.synchronize()  # Before Paddle reuses that memory.
+        if kind is INT2:  # These were the plain layout, and shuffled rows.
+            order = torch.from_numpy(reference.unshuffle(np.arange(k)[:, None])[:, 0]).cuda()
+            blocks = codes.view(EXPERTS, k // 64, 16, n // 8, 8).permute(0, 3, 1, 4, 2)
+            self.dense, codes = self.dense[:, order], blocks.reshape(codes.shape)
+        self.tensors = dict(zip(argument_names(kind, layer), (codes, *scales), strict=True))
 
 
 def _swiglu(h: torch.Tensor) -> torch.Tensor:
@@ -51,17 +51,25 @@ def _exact(
     return torch.cat(results), torch.cat(slacks)
 
 
-def _case(tokens: int, up_gate: Stack, down: Stack) -> Case:
-    x, logits = (
-        to_paddle(normal(tokens, HIDDEN)),
-        to_paddle(normal(tokens, EXPERTS, dtype=torch.float32)),
+def _case(kind: Format, tokens: int, up_gate: Stack, down: Stack) -> Case:
+    x = to_paddle(normal(tokens, HIDDEN))
+    logits = to_paddle(normal(tokens, EXPERTS, dtype=torch.float32))
+    rows, counts = map(to_torch, ops.moe_dispatch(x, logits, TOP_K)[:2])
+    sizes: dict[str, Any] = {
+        "rows": len(rows),
+        "hidden": HIDDEN,
+        "inner": INNER,
+        "experts": EXPERTS,
+    }
+    sizes |= {"dtype": "bfloat16", "has_bias": False}
+    family = (
+        families.Experts(**sizes)
+        if kind is INT2
+        else families.WeightOnlyExperts(**sizes, algo=kind.algo)
     )
-    by_expert, prefix_sum, *_ = ops.moe_dispatch(x, logits, TOP_K)
-    weights: list[Any] = [up_gate.weight, down.weight, None, up_gate.scale, down.scale]
-    weights += [*up_gate.middle, *down.middle]
-    rows, ends = to_torch(by_expert), to_torch(prefix_sum).int()
-    activations = normal(len(rows), INNER)
-
+    sample = Sample(family, x=rows, counts=counts, **up_gate.tensors, **down.tensors)
+    weights = {name: t for name, t in sample.paddle.items() if name.startswith(LAYERS)}
+    ends, activations = counts.int(), normal(len(rows), INNER)
     exact, slack = _exact(rows, ends, up_gate.dense, down.dense)
 
     def grouped() -> None:
@@ -70,26 +78,28 @@ def _case(tokens: int, up_gate: Stack, down: Stack) -> Case:
 
     def with_routing() -> Any:
         by_expert, prefix_sum, *way_back = ops.moe_dispatch(x, logits, TOP_K)
-        return ops.moe_combine(ops.moe_expert_ffn_wint2(by_expert, prefix_sum, *weights), *way_back)
+        return ops.moe_combine(ffn(kind.algo, by_expert, prefix_sum, **weights), *way_back)
 
-    inputs = [by_expert, prefix_sum, *weights]
-    names = [name.partition("@")[0] for name in native().find_op("moe_expert_ffn_wint2").inputs]
-    given = {
-        name: (t.shape, str(to_torch(t).dtype).removeprefix("torch."))
-        for name, t in zip(names, inputs, strict=True)
-        if t is not None
-    }
-    return Case(
-        f"{tokens} tokens",
-        lambda: [ops.moe_expert_ffn_wint2(*inputs)],
+    (op,) = sample.calls
+    return sample.case(
+        op,
+        f"{kind.algo.removeprefix('weight_only_')}, {tokens} tokens",
         lambda: [exact],
-        kernel_for("moe_expert_ffn_wint2", gpu=None, **given),
         floor=grouped,
         paddle_peers={"ours, with routing": with_routing},
         slack=slack / exact.abs().max(),
     )
 
 
-def cases() -> Iterator[Case]:
-    stacks = Stack(HIDDEN, 2 * INNER), Stack(INNER, HIDDEN)
-    return (_case(tokens, *stacks) for tokens in TOKENS)
+def _cases(kind: Format) -> Iterator[Case]:
+    torch.cuda.empty_cache()
+    stacks = Stack(kind, LAYERS[0], HIDDEN, 2 * INNER), Stack(kind, LAYERS[1], INNER, HIDDEN)
+    return (_case(kind, tokens, *stacks) for tokens in TOKENS)
+
+
+def weight_only() -> Iterator[Case]:
+    return (case for kind in (INT4, INT8) for case in _cases(kind))
+
+
+def int2() -> Iterator[Case]:
+    return _cases(INT2)

@@ -4,37 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 
-from benchmark.harness import Case, normal, specs, to_paddle, to_torch
-from paddle_ext import functional, kernel_for, ops
+from benchmark.harness import Case, Sample, kernel_of, to_torch
+from paddle_ext import functional, ops
 from paddle_ext._runtime.dispatch import GradientOp
-from paddle_ext.check.samples import page_views
+from paddle_ext.check import families
 
 SHAPES = [(4096, 128, 128), (32768, 128, 128), (8192, 512, 256)]
 _BACKWARD = GradientOp("rank_attention_backward", ("x", "rank_param"))
 
 
-class Attention:
+class Attention(Sample):
+    """The family runs both gradients at once. Here each is timed alone, and so is `out`."""
+
     def __init__(
         self, rows: int, d: int, c: int, max_rank: int = 3, pages: Sequence[int] = ()
     ) -> None:
-        table = page_views(np.random.default_rng(0), rows, max_rank, pages or [max_rank])
-        self.table, self.max_rank = torch.from_numpy(table).cuda(), max_rank
-        self.x, self.param, self.dy = (
-            normal(*shape, dtype=torch.float32)
-            for shape in [(rows, d), (max_rank**2 * d, c), (rows, c)]
+        sizes = tuple(pages or [max_rank])
+        super().__init__(
+            families.RankAttention(rows=rows, d=d, c=c, max_rank=max_rank, pages=sizes)
         )
-        self.inputs = to_paddle(self.x), to_paddle(self.table), to_paddle(self.param)
-        self.out_grad = to_paddle(self.dy)
+        self.x, self.table, self.param, self.dy = vars(self.torch).values()
+        x, table, param, self.out_grad = self.paddle.values()
+        self.inputs, self.max_rank = (x, table, param), max_rank
+        self.arguments = {"x": x, "rank_offset": table, "rank_param": param, "max_rank": max_rank}
         self.input_help = to_torch(ops.rank_attention(*self.inputs, max_rank)[0])
         self.ranks = (
             self.table[:, 0] == torch.arange(1, max_rank + 1, device="cuda")[:, None]
         ).float()
-        self.specs = specs(
-            x=self.x, rank_offset=self.table, rank_param=self.param, max_rank=max_rank
-        )
         self.label = f"{rows} x {d} x {c}" + (f", R = {max_rank}" if max_rank != 3 else "")
         self.label += ", skewed" if pages else ""
 
@@ -59,8 +57,8 @@ class Attention:
                 ops.rank_attention_grad(*self.inputs, None, None, self.out_grad, self.max_rank)
             ],
             lambda: self._exact()[2:],
-            kernel_for(
-                "rank_attention_grad_for_rank_param", **self.specs, **specs(out_grad=self.dy)
+            kernel_of(
+                "rank_attention_grad_for_rank_param", **self.arguments, out_grad=self.out_grad
             ),
             floor=self._sgemm,
             peers={"upstream's steps": self._upstream} if with_upstream else {},
@@ -71,7 +69,7 @@ class Attention:
             f"forward, {self.label}",
             lambda: [functional.rank_attention(*self.inputs, self.max_rank)],
             lambda: self._exact()[:1],
-            kernel_for("rank_attention_out", **self.specs),
+            kernel_of("rank_attention_out", **self.arguments),
             floor=self._sgemm,
         )
         yield Case(
@@ -80,7 +78,7 @@ class Attention:
                 (*self.inputs, None, None, self.out_grad), (self.max_rank, 0, False), ["x"]
             ),
             lambda: self._exact()[1:2],
-            kernel_for("rank_attention_grad_for_x", **self.specs, **specs(out_grad=self.dy)),
+            kernel_of("rank_attention_grad_for_x", **self.arguments, out_grad=self.out_grad),
             floor=self._sgemm,
         )
 

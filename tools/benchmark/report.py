@@ -1,9 +1,10 @@
-"""The results file, and the tables and chart that are made from it."""
+"""The results file, and the tables that are made from it."""
 
 from __future__ import annotations
 
 import csv
 import re
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,13 +12,25 @@ from pathlib import Path
 FIELDS = ["suite", "shape", "kernel", "workspace_bytes", "contender", "microseconds", "setup"]
 FIELDS += ["peak_bytes"]
 
-# The chart's panels: a suite, its floor, and a pattern for the shapes that are drawn.
-PANELS = [
-    ("layer_norm_grad", "an elementwise add", r"\d{4} x \d+$"),
-    ("linear_v2_grad", "the two bare GEMMs", r"\d$"),
-    ("weight_only_linear_grad", "the dense bf16 GEMM", r"8192 x 8192, int4, M"),
-    ("rank_attention_grad", "one SGEMM", r"^(4096|32768|8192) .*\d$"),
-]
+# What each suite's floor is. docs/performance.md explains the word.
+FLOORS = {
+    "layer_norm_grad": "an add",
+    "layer_norm": "a negation",
+    "fused_norms": "an elementwise pass",
+    "linear_v2_grad": "two bare GEMMs",
+    "linear_v2": "cuBLASLt",
+    "rank_attention": "one SGEMM",
+    "weight_only": "dense bf16",
+    "wintx": "dense bf16",
+    "moe": "dense bf16",
+    "winx_unzip": "a fill",
+    "winx_zip": "a negation",
+    "block": "the bare GEMMs",
+}
+
+
+def floor_of(suite: str) -> str:
+    return next(floor for prefix, floor in FLOORS.items() if suite.startswith(prefix))
 
 
 @dataclass
@@ -30,8 +43,8 @@ class Result:
     setup: str
     peak_bytes: dict[str, int] = field(default_factory=dict)
 
-    def ratio(self, contender: str = "ours") -> float:
-        return self.times[contender] / self.times["floor"]
+    def speed_up(self, over: str = "floor") -> float:
+        return self.times[over] / self.times["ours"]
 
 
 def save(results: Sequence[Result], path: Path) -> None:
@@ -58,81 +71,59 @@ def load(path: Path) -> list[Result]:
     return list(results.values())
 
 
-def _contenders(results: Sequence[Result]) -> list[str]:
-    return list(dict.fromkeys(name for result in results for name in result.times))
+def select(results: Sequence[Result], suite: str, pattern: str = "") -> list[Result]:
+    return [r for r in results if r.suite == suite and re.search(pattern, r.shape)]
+
+
+def rivals(results: Sequence[Result]) -> list[str]:
+    names = dict.fromkeys(name for result in results for name in result.times)
+    return [name for name in names if not name.startswith("ours")]
+
+
+def _markdown(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
+    rule = ["---"] * text_columns + ["--:"] * (len(rows[0]) - text_columns)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
 
 
 def _table(results: Sequence[Result]) -> str:
-    names = _contenders(results)
-    peaks = [name for name in names if any(name in r.peak_bytes for r in results)]
-    memory = [f"{name}, peak MiB" for name in peaks] or ["workspace, MiB"]
-    rows = [
-        ["Shape", "ours / floor", *names, *memory],
-        ["---", *["--:"] * (1 + len(names) + len(memory))],
-    ]
+    """Our time, and our speed-up over each of the others."""
+    names, floor = rivals(results), floor_of(results[0].suite)
+    peaks = list(dict.fromkeys(name for r in results for name in r.peak_bytes))
+    header = ["Shape", "Ours, us", *(f"vs {floor if name == 'floor' else name}" for name in names)]
+    rows = [header + [f"Peak MiB, {name}" for name in peaks]]
     for r in results:
-        times = [f"{r.times[name]:.1f}" if name in r.times else "" for name in names]
-        sizes = [r.peak_bytes[name] for name in peaks] or [r.workspace_bytes]
-        rows.append([r.shape, f"**{r.ratio():.2f}**", *times, *(f"{s / 2**20:.1f}" for s in sizes)])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+        speed_ups = [f"{r.speed_up(name):.2f}" if name in r.times else "" for name in names]
+        sizes = [f"{r.peak_bytes[name] / 2**20:.0f}" for name in peaks]
+        rows.append([r.shape, f"{r.times['ours']:.1f}", *speed_ups, *sizes])
+    return _markdown(rows)
 
 
-def _draw(results: Sequence[Result], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    colours = {
-        "ours": "#d1492e",
-        "PyTorch": "#3f6c9e",
-        "torch.compile": "#8fb3d9",
-        "Liger": "#9a9a9a",
-    }
-    colours |= {"upstream's steps": "#3f6c9e", "Paddle": "#4c9a6a"}
-    figure = Figure(figsize=(12, 7), layout="constrained")
-    figure.suptitle(
-        f"Time over the floor; lower is better, and bars stop at 6. {results[0].setup}", fontsize=11
-    )
-    for axes, (suite, floor, pattern) in zip(figure.subplots(2, 2).flat, PANELS, strict=True):
-        shown = [r for r in results if r.suite == suite and re.search(pattern, r.shape)]
-        names = [name for name in _contenders(shown) if name in colours]
-        for index, name in enumerate(names):
-            places = [i + (index + 0.5) * 0.8 / len(names) - 0.4 for i in range(len(shown))]
-            ratios = [r.ratio(name) if name in r.times else float("nan") for r in shown]
-            bars = axes.bar(
-                places,
-                [min(r, 6) for r in ratios],
-                0.8 / len(names),
-                label=name,
-                color=colours[name],
-            )
-            axes.bar_label(
-                bars,
-                [f"{r:.2f}" if name == "ours" or len(names) < 3 else f"{r:.1f}" for r in ratios],
-                fontsize=6.5,
-            )
-        axes.axhline(1, color="black", linewidth=0.7, zorder=0)
-        labels = [r.shape.split(", ")[-1].replace(" x ", "\nx ") for r in shown]
-        axes.set_xticks(range(len(shown)), labels, fontsize=8)
-        axes.set_title(f"{suite}, over {floor}", fontsize=10)
-        axes.margins(y=0.2)
-        axes.legend(fontsize=8, ncols=len(names), frameon=False, loc="upper left")
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path, dpi=110)
+def _summary(results: Sequence[Result]) -> str:
+    """Every suite in one line, with the shape on which we do worst."""
+    rows = [["Suite", "Floor", "Worst shape", "Worst", "Median", "Best", "Shapes"]]
+    for suite in dict.fromkeys(r.suite for r in results if r.suite not in ("scaling", "winx_zip")):
+        ranked = sorted(select(results, suite), key=Result.speed_up)
+        values = [r.speed_up() for r in ranked]
+        spread = (f"{v:.2f}" for v in (values[0], statistics.median(values), values[-1]))
+        rows.append([f"`{suite}`", floor_of(suite), ranked[0].shape, *spread, str(len(ranked))])
+    return _markdown(rows, text_columns=3)
 
 
-def write_docs(results: Sequence[Result], docs: Path) -> None:
-    """Fills each `<!-- name -->` ... `<!-- end -->` of performance.md, and draws the chart."""
-    page = docs / "performance.md"
+def fill_page(results: Sequence[Result], page: Path) -> None:
+    """Fills each `<!-- name -->` ... `<!-- end -->`.
+
+    The name is `setup`, `summary`, or a suite followed by a pattern for the shapes to show.
+    """
 
     def fill(match: re.Match[str]) -> str:
-        name = match[1]
-        body = (
-            results[0].setup + "."
-            if name == "setup"
-            else _table([r for r in results if r.suite == name])
-        )
-        return f"<!-- {name} -->\n{body}\n<!-- end -->"
+        name, _, pattern = match[1].partition(" ")
+        if name == "setup":
+            body = results[0].setup + "."
+        else:
+            body = (
+                _summary(results) if name == "summary" else _table(select(results, name, pattern))
+            )
+        return f"<!-- {match[1]} -->\n{body}\n<!-- end -->"
 
-    page.write_text(
-        re.sub(r"<!-- (\w+) -->\n.*?<!-- end -->", fill, page.read_text(), flags=re.DOTALL)
-    )
-    _draw(results, docs / "performance.png")
+    block = re.compile(r"<!-- ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
+    page.write_text(block.sub(fill, page.read_text()))

@@ -40,7 +40,8 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "winx_zip": wintx.encoding,
     "wintx_linear": wintx.forward,
     "wintx_linear_grad": wintx.backward,
-    "moe_expert_ffn_wint2": moe.cases,
+    "moe_expert_ffn": moe.weight_only,
+    "moe_expert_ffn_wint2": moe.int2,
     "block": block.cases,
     "scaling": scaling.cases,
 }
@@ -51,8 +52,8 @@ def measure(case: Case) -> dict[str, float]:
     graphs = {"ours": harness.PaddleGraph(case.ours), "floor": harness.torch_graph(case.floor)}
     graphs |= {name: harness.torch_graph(call) for name, call in case.peers.items()}
     graphs |= {name: harness.PaddleGraph(call) for name, call in case.paddle_peers.items()}
-    if case.builtin and builtins_work_on_gpu():
-        graphs["Paddle"] = harness.PaddleGraph(case.builtin())
+    if case.builtin and builtins_work_on_gpu() and (builtin := case.builtin()):
+        graphs["Paddle"] = harness.PaddleGraph(builtin)
     return harness.time_graphs(graphs)
 
 
@@ -70,7 +71,7 @@ def measure_suites(names: Sequence[str]) -> list[Result]:
             listed = "  ".join(f"{name} {time:.1f}" for name, time in times.items())
             listed += "".join(f"  {n} {b / 2**20:.0f} MiB" for n, b in case.peak_bytes.items())
             print(
-                f"{suite} {case.shape}: {results[-1].ratio():.2f} of the floor  {listed}",
+                f"{suite} {case.shape}: {results[-1].speed_up():.2f} of the floor's speed  {listed}",
                 flush=True,
             )
     return results

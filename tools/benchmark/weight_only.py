@@ -6,15 +6,14 @@ import functools
 import importlib.util
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
 
-import paddle
 import torch
 import triton
 import triton.language as tl
 
-from benchmark.harness import Case, normal, specs, to_paddle, to_torch
-from paddle_ext import kernel_for, ops, quant
+from benchmark.harness import Case, Sample, normal, to_paddle, to_torch
+from paddle_ext import quant
+from paddle_ext.check import families
 
 WEIGHTS = [(4096, 4096), (11008, 4096), (8192, 8192)]
 ROWS = [16, 128, 512, 2048, 8192]
@@ -42,7 +41,7 @@ def _stream_dequantize(
 
 class Layer:
     def __init__(self, n: int, k: int, bits: int, group_size: int = -1) -> None:
-        self.n, self.k, self.bits = n, k, bits
+        self.n, self.k, self.bits, self.group_size = n, k, bits, group_size
         algo = f"weight_only_int{bits}"
         self.packed, self.scale = quant.weight_quantize(
             to_paddle(normal(k, n) / 50), algo, None, group_size
@@ -51,7 +50,6 @@ class Layer:
             quant.weight_dequantize(self.packed, self.scale, algo, group_size)
         ).T.contiguous()
         self.codes, self.scales = to_torch(self.packed), to_torch(self.scale)
-        self.options: dict[str, Any] = {"weight_dtype": f"int{bits}", "group_size": group_size}
         self.label = f"{n} x {k}, int{bits}" + (
             f", groups of {group_size}" if group_size > 0 else ""
         )
@@ -64,33 +62,34 @@ class Layer:
         return out
 
     def case(self, m: int, backward: bool) -> Case:
-        x, dy = normal(m, self.k), normal(m, self.n)
-        inputs = [to_paddle(x), self.packed, None, self.scale, to_paddle(dy)][: 4 + backward]
-        op: Any = ops.weight_only_linear_grad if backward else ops.weight_only_linear
-        tensors = specs(
-            x=x, weight=self.codes, weight_scale=self.scales, out_grad=dy if backward else None
+        family = families.WeightOnly(
+            rows=m,
+            k=self.k,
+            n=self.n,
+            dtype="bfloat16",
+            has_bias=False,
+            weight_dtype=f"int{self.bits}",
+            group_size=self.group_size,
         )
-        builtin = paddle.nn.quant.weight_only_linear
+        sample = Sample(family, quant_weight=self.codes, weight_scale=self.scales)
+        x, dy = sample.torch.x, sample.torch.dy
 
         def product(weight: torch.Tensor) -> torch.Tensor:
             return dy.to(weight.dtype) @ weight if backward else x.to(weight.dtype) @ weight.T
 
-        has_builtin = not backward and self.options["group_size"] == -1
-        return Case(
+        return sample.case(
+            "weight_only_linear_grad" if backward else "weight_only_linear",
             f"{self.label}, M = {m}",
-            lambda: [op(*inputs, **self.options)],
             lambda: [product(self.dense.double())],
-            kernel_for(op.__name__, **tensors, **self.options),
             floor=lambda: product(self.dense),
             peers={"upstream's steps": lambda: product(self._dequantized())},
-            builtin=(lambda: lambda: builtin(*inputs, f"int{self.bits}")) if has_builtin else None,
         )
 
 
 def _humming(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
     from humming.layer import HummingLayer
 
-    config = {"dtype": "int4", "group_size": layer.options["group_size"]}
+    config = {"dtype": "int4", "group_size": layer.group_size}
     peer = HummingLayer(
         shape_n=layer.n, shape_k=layer.k, weight_config=config, torch_dtype=torch.bfloat16
     ).cuda()
@@ -103,7 +102,7 @@ def _torchao(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
     from torchao.prototype.hqq import triton_mixed_mm
 
     codes = layer.codes.view(torch.uint8).view(layer.k // 2, layer.n)
-    zeros, group_size = -8 * layer.scales, layer.options["group_size"]
+    zeros, group_size = -8 * layer.scales, layer.group_size
     return lambda dy: triton_mixed_mm(dy, codes, layer.scales, zeros, group_size, transposed=True)
 
 

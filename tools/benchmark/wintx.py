@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmark.harness import Case, normal, specs, to_paddle, to_torch
-from paddle_ext import kernel_for, ops, quant
-from paddle_ext.check import reference, samples
+from benchmark.harness import Case, Sample, kernel_of, normal, to_paddle, to_torch
+from paddle_ext import ops, quant
+from paddle_ext.check import families, reference, samples
+from paddle_ext.formats import FORMATS, INT2, INT25
 
-METHODS = ("weight_only_int2", "weight_only_int2.5")
-NAMES = ("zipped_weight", "local_scale", "code_scale", "code_zp", "super_scale")
+METHODS = (INT2.algo, INT25.algo)
 ROWS = [1, 16, 64, 128, 512, 1024, 1536, 2048, 8192, 20000]
 
 
@@ -23,29 +23,22 @@ def _on_gpu(array: np.ndarray, batch: int) -> torch.Tensor:
     return torch.stack([tensor.view(torch.bfloat16) if is_bfloat16 else tensor] * batch)
 
 
-def _specs(tensors: Sequence[torch.Tensor | None], method: str) -> dict[str, Any]:
-    return specs(**dict(zip(NAMES, tensors, strict=True)), quant_method=method)
-
-
 def _label(shape: Sequence[int], method: str) -> str:
     return f"{' x '.join(map(str, shape))}, {method.removeprefix('weight_only_')}"
 
 
 def unzipping(batch: int, k: int, n: int, method: str) -> Case:
     """A strip of columns is decoded by the reference, and repeated across the matrix."""
-    strip, make = 64, samples.int2_weight if method == METHODS[0] else samples.int25_weight
-    arrays = make(np.random.default_rng(0), k, strip, "bfloat16")
-    *tensors, out = (
-        None if a is None else _on_gpu(a, batch).tile(n // strip)
-        for a in [*arrays, reference.unzip(*arrays)]
+    strip = samples.sample(
+        samples.packed_weight(FORMATS[method], k, 64, "bfloat16"), np.random.default_rng(0)
     )
-    inputs, filled = [to_paddle(tensor) for tensor in tensors], torch.empty_like(out)
-    return Case(
-        _label([batch, k, n], method),
-        lambda: [ops.winx_unzip(*inputs, method)],  # type: ignore[call-arg]
-        lambda: [out],
-        kernel_for("winx_unzip", **_specs(tensors, method)),
-        floor=lambda: filled.fill_(1.5),
+    given = {name: _on_gpu(a, batch).tile(n // 64) for name, a in strip.items() if a is not None}
+    out = _on_gpu(reference.unzip(*strip.values()), batch).tile(n // 64)
+    filled = torch.empty_like(out)
+    return Sample(
+        families.Unzip(batch=batch, k=k, n=n, dtype="bfloat16", method=method), **given
+    ).case(
+        "winx_unzip", _label([batch, k, n], method), lambda: [out], floor=lambda: filled.fill_(1.5)
     )
 
 
@@ -58,10 +51,12 @@ class Layer:
     def __init__(self, k: int, n: int, method: str) -> None:
         self.k, self.n, self.method = k, n, method
         self.weight = to_paddle(normal(k, n) / 50)
-        self.packed = quant.winx_zip(self.weight, method)
+        self.packed = FORMATS[method].pack(self.weight)
         self.decoded = ops.winx_unzip(*self.packed, method)
         self.dense = to_torch(self.decoded)
-        self.specs = _specs([None if t is None else to_torch(t) for t in self.packed], method)
+        self.tensors = {
+            name: to_torch(t) for name, t in self.packed._asdict().items() if t is not None
+        }
 
     def encoding(self) -> Case:
         """The check is that it repeats itself. Its quality is in the label."""
@@ -71,27 +66,28 @@ class Layer:
             f"{_label([self.k, self.n], self.method)}, error {error:.4f}",
             lambda: [ops.winx_unzip(*quant._encode(self.weight, self.method, None), self.method)],
             lambda: [self.dense],
-            kernel_for("winx_zip_int2", **specs(weight=self.dense)),
+            kernel_of("winx_zip_int2", weight=self.weight),
             floor=self.dense.neg,
         )
 
     def product(self, m: int, backward: bool) -> Case:
-        x, dy = normal(m, self.k), normal(m, self.n)
-        inputs = [to_paddle(x), *self.packed, *([to_paddle(dy)] if backward else [])]
-        op: Any = ops.wintx_linear_grad if backward else ops.wintx_linear
+        family = families.WintxLinear(
+            rows=m, k=self.k, n=self.n, dtype="bfloat16", has_bias=False, method=self.method
+        )
+        sample = Sample(family, **self.tensors)
+        x, dy = sample.torch.x, sample.torch.dy
 
         def product(weight: torch.Tensor) -> torch.Tensor:
             return dy.to(weight.dtype) @ weight.T if backward else x.to(weight.dtype) @ weight
 
         def unzip_first() -> Any:
             weight = ops.winx_unzip(*self.packed, self.method)
-            return ops.linear_v2(inputs[-1 if backward else 0], weight, None, backward)
+            return ops.linear_v2(sample.paddle["dy" if backward else "x"], weight, None, backward)
 
-        return Case(
+        return sample.case(
+            "wintx_linear_grad" if backward else "wintx_linear",
             f"{_label([self.k, self.n], self.method)}, M = {m}",
-            lambda: [op(*inputs, self.method)],
             lambda: [product(self.dense.double())],
-            kernel_for(op.__name__, **self.specs, **specs(x=x, out_grad=dy if backward else None)),
             floor=lambda: product(self.dense),
             paddle_peers={"unzip, cuBLAS": unzip_first},
         )

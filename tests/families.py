@@ -1,0 +1,170 @@
+"""The cases of paddle_ext.check.families that drive the tests that hold for all ops."""
+
+from hypothesis import strategies as st
+from support import HALVES
+
+from paddle_ext.check import families
+from paddle_ext.check.families import (
+    Experts,
+    FusedNorm,
+    LayerNorm,
+    Linear,
+    Packing,
+    PaddedLayer,
+    ParamGradAdd,
+    RankAttention,
+    Routing,
+    Unzip,
+    WeightOnly,
+    WeightOnlyExperts,
+    WintxLinear,
+    Zip,
+)
+
+FEW_SMS = 4
+"""The variants are planned for so few SMs, which lets small cases reach large ones' kernels."""
+
+
+def _variants():
+    """Small cases with ragged edges, which between them launch each of the GPU kernels."""
+    yield Linear(rows=531, k=248, n=200, dtype="bfloat16", transposed=True)
+    yield Linear(rows=1031, k=376, n=328)
+    yield Linear(rows=41, k=264, n=24)
+    yield Linear(rows=1031, k=19, n=33, dtype="float32")
+    yield Linear(rows=1031, k=8, n=40, dtype="float64", wanted=("bias",))
+    yield Linear(bias="scalar")
+
+    yield ParamGradAdd(rows=1031, k=7, n=33, dtype="bfloat16")
+
+    yield Routing(rows=531, width=13, experts=70, dtype="bfloat16", normalize=True)
+
+    yield Experts(rows=7, experts=9, hidden=192, low_latency=True)
+    for index, rows in enumerate([45, 90, 210, 290, 430]):
+        yield Experts(rows=rows, hidden=192, inner=320, dtype=HALVES[index % 2])
+
+    yield LayerNorm(rows=301, width=13, dtype="float32")
+    yield LayerNorm(rows=21, width=1133, dtype="bfloat16", wide_parameters=True)
+    yield LayerNorm(rows=3, width=16391)
+    yield LayerNorm(rows=3, width=8200, dtype="float64")
+    yield LayerNorm(rows=19, width=267, variant="generic")
+    yield LayerNorm(rows=3, width=16392, dtype="float32", variant="generic")
+
+    yield FusedNorm(centered=False, dtype="bfloat16")
+    yield FusedNorm(width=77, autograd=True)
+    yield FusedNorm(centered=False, has_residual=False, dtype="float32", autograd=True)
+    yield FusedNorm(rows=3, width=16391, centered=False, autograd=True)
+    yield FusedNorm(rows=19, width=267, variant="generic", autograd=True)
+
+    yield RankAttention(d=7, c=13, dtype="float64", pages=None, max_size=100)
+    yield RankAttention(rows=331, d=127, c=125, max_rank=2, with_helpers=False)
+    yield RankAttention(rows=331, d=124, c=68, max_rank=2, tf32=True)
+
+    int4 = {"weight_dtype": "int4", "dtype": "bfloat16"}
+    for rows, options in [
+        (15, {"group_size": 128}),
+        (31, int4),
+        (50, {"group_size": 64}),
+        (120, {"group_size": 128, **int4}),
+        (170, {}),
+        (250, {"group_size": 64, **int4}),
+        (261, {"group_size": 128}),
+    ]:
+        yield WeightOnly(rows=rows, k=448, n=400, **options)
+    yield WeightOnly(rows=3, k=3136, n=48, **int4)  # Split along the depth.
+
+    yield Packing(algo="weight_only_int4", group_size=128, through_arch70=True)
+
+    yield Unzip(n=13)
+    yield Unzip(n=264, method="weight_only_int2.5", dtype="bfloat16")
+    yield Unzip(n=13, method="weight_only_int2.5")
+
+    yield Zip(method="weight_only_int2", weighted=True, dtype="bfloat16")
+
+    yield WintxLinear(n=77, method="weight_only_int2.5")
+    for method, dtypes in [("weight_only_int2", HALVES), ("weight_only_int2.5", HALVES[::-1])]:
+        for index, rows in enumerate([15, 31, 50, 120, 170, 250]):
+            yield WintxLinear(rows=rows, k=448, n=400, method=method, dtype=dtypes[index % 2])
+    yield WintxLinear(rows=3, k=3136, n=48)  # Split along the depth.
+
+    for algo, dtypes in [("weight_only_int4", HALVES), ("weight_only_int8", HALVES[::-1])]:
+        yield WeightOnlyExperts(rows=7, experts=9, hidden=192, algo=algo, low_latency=True)
+        for index, rows in enumerate([45, 90, 210, 290, 430]):
+            yield WeightOnlyExperts(
+                rows=rows, hidden=192, inner=320, algo=algo, dtype=dtypes[index % 2]
+            )
+
+    yield PaddedLayer(k=72, n=24, dtype="float16", half="bfloat16", algo="weight_only_int4")
+    yield PaddedLayer(k=128, n=32, dtype="float64", algo="weight_only_int2", bias_dtype=None)
+    yield PaddedLayer(algo="weight_only_int2.5", bias_dtype="bfloat16", autograd=True)
+
+
+def _large():
+    """(case, size, length, arch): with `size` grown to `length`, a tensor passes 2^32 elements."""
+    yield Linear(rows=32, k=256, n=256), "rows", 2**24 + 32, 90
+    yield Linear(rows=32, k=768, n=768), "rows", 2**32 // 768 + 32, 90
+    yield Linear(rows=32, k=264, n=4096), "rows", 2**20 + 32, 80
+    yield Linear(rows=32, k=16, n=4096, wanted=("bias",)), "rows", 2**20 + 32, 90
+
+    yield ParamGradAdd(rows=32, k=8, n=4096), "rows", 2**20 + 32, 90
+
+    yield Routing(rows=6, width=4096, experts=1, top_k=1), "rows", 2**20 + 6, 90
+
+    for arch in (80, 90):
+        yield Experts(rows=6, hidden=4096), "rows", 2**20 + 6, arch
+
+    yield LayerNorm(rows=6, width=4096), "rows", 2**20 + 6, 90
+    yield LayerNorm(rows=6, width=4099, variant="generic"), "rows", 2**20 + 6, 90
+    yield LayerNorm(rows=6, width=32771), "rows", 2**17 + 6, 90
+
+    yield FusedNorm(rows=6, width=4096), "rows", 2**20 + 6, 90
+
+    one = {"rows": 8, "max_rank": 1, "pages": None}
+    for tf32 in (False, True):
+        yield RankAttention(d=8, c=4096, tf32=tf32, **one), "rows", 2**20 + 8, 90
+    yield RankAttention(d=4096, c=8, **one), "rows", 2**20 + 8, 90
+
+    for rows, arch in [*((m, 90) for m in (16, 31, 50, 120, 170, 250)), (16, 80), (50, 80)]:
+        yield WeightOnly(rows=rows, k=4096, n=32), "n", 2**20 + 32, arch
+    yield WeightOnly(rows=257, k=4096, n=32), "n", 2**20 + 32, 80
+    yield WeightOnly(rows=6, k=4096, n=6160), "rows", 2**20 + 6, 90
+
+    yield Packing(k=256, n=4096, group_size=128, through_arch70=True), "k", 2**20 + 256, 90
+
+    for method in ("weight_only_int2", "weight_only_int2.5"):
+        for n in (1024, 1027):
+            yield Unzip(k=1024, n=n, method=method), "batch", 2**12 + 2, 90
+
+    yield Zip(k=128, n=4096), "k", 2**20 + 128, 90
+
+    for method, arch in [("weight_only_int2", 90), ("weight_only_int2.5", 80)]:
+        yield WintxLinear(rows=6, k=256, n=4112, method=method), "k", 2**23 + 256, arch
+    yield WintxLinear(rows=6, k=4096, n=48), "rows", 2**20 + 6, 90
+
+    for algo, arch in [("weight_only_int4", 90), ("weight_only_int8", 80)]:
+        yield WeightOnlyExperts(rows=6, hidden=4096, algo=algo), "rows", 2**20 + 6, arch
+
+    for k in (4100, 4104):
+        yield PaddedLayer(rows=6, k=k, dtype="bfloat16"), "rows", 2**20 + 6, 90
+
+
+def of_kind(kind, cases):
+    return [case for case in cases if type(case) is kind]
+
+
+FAMILIES = [getattr(families, name) for name in families.__all__ if name != "Family"]
+TYPICAL = [kind() for kind in FAMILIES]
+VARIANTS = [case for kind in FAMILIES for case in (kind(), *of_kind(kind, _variants()))]
+LARGE = {kind: [entry for entry in _large() if type(entry[0]) is kind] for kind in FAMILIES}
+
+
+def strategy_for(field):
+    """An option's values; or sizes, which are often whole vectors or next to a power of two."""
+    if field["kind"] != "size":
+        return st.sampled_from(field["values"])
+    most, step = field["most"], field["step"]
+    edges = [2**power + offset for power in range(most.bit_length()) for offset in (-1, 0, 1)]
+    steps = st.integers(0, most // step) | st.sampled_from([e for e in edges if e * step <= most])
+    draw = steps.map(lambda count: count * step)
+    if step == 1 and most > 8:
+        draw |= st.integers(1, most // 8).map(lambda count: count * 8)
+    return draw
