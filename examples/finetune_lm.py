@@ -10,6 +10,7 @@ import copy
 import math
 import sys
 from pathlib import Path
+from typing import Any
 
 import llama
 import numpy as np
@@ -21,6 +22,12 @@ from tokenizers import Tokenizer
 from tqdm import tqdm
 
 import paddle_ext
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def download(name: str) -> Path:
+    return Path(snapshot_download(name, allow_patterns=["*.safetensors", "*.json"]))
 
 
 def read_text(path: Path) -> str:
@@ -106,9 +113,12 @@ def generate(model: Layer, ids: list[int], count: int) -> list[int]:
 def run(options: argparse.Namespace) -> None:
     paddle.seed(0)
     text, folder = read_text(options.text), Path(options.model)
-    if not folder.is_dir():
-        folder = Path(snapshot_download(options.model, allow_patterns=["*.safetensors", "*.json"]))
-    tokenizer = Tokenizer.from_str(read_text(folder / "tokenizer.json")).compile()
+    folder = folder if folder.is_dir() else download(options.model)
+    tokenizer: Any = Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+    if hasattr(
+        tokenizer, "compile"
+    ):  # tokenizers 1.0 needs this step, and earlier releases lack it.
+        tokenizer = tokenizer.compile()
     ids = tokenizer.encode(text).ids[: options.tokens]
     if len(ids) < 2:
         raise ValueError(f"{options.text} gives {len(ids)} tokens; it must give 2 or more")
@@ -148,7 +158,7 @@ def main(argv: list[str] | None = None) -> None:
     )
     add = parser.add_argument
     add("text", type=Path, help="the file to measure and fine-tune on")
-    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
+    add("--model", default=MODEL, help="a hub name or a folder")
     add("--algos", nargs="+", default=["int8", "int4:64"], help="the last is fine-tuned")
     add("--tokens", type=positive, default=4096, help="how much of the text to use")
     add("--window", type=positive, default=128, help="tokens in a step")

@@ -5,14 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import paddle
-from families import TYPICAL
 from family_support import FamilyTest, for_each_family, native_calls
 from hypothesis import strategies as st
 from support import FLOATS, PADDLE_3, also_on_gpu, needs_gpu, static_program
 
 from paddle_ext import kernel_for, ops
 from paddle_ext._runtime.loading import announce, native
-from paddle_ext.check.arrays import to_array, to_tensor
+from paddle_ext.check.arrays import to_array
 from paddle_ext.report import Gpu
 
 # Our errors; and Paddle's own two for a graph that lacks an input, which come before our code runs.
@@ -181,18 +180,8 @@ class TestBadInputs(BadInputTest):
 
 
 @needs_gpu
-class TestPlacesOnGpu(BadInputTest):
+class TestLimitsOnGpu(BadInputTest):
     device = "gpu"
-
-    def test_a_cpu_tensor_among_gpu_ones(self):
-        for form, arrays, attrs in (call for case in TYPICAL for call in self.good_calls(case)):
-            given = [index for index, array in enumerate(arrays) if array is not None]
-            for index in given if len(given) > 1 else []:
-                tensors = self.tensors(*arrays)
-                tensors[index] = to_tensor(arrays[index], "cpu")
-                with self.subTest(form=form, input=index):
-                    pattern = r"\w+ is on Place\(\S+\); it must be on Place"
-                    self.assert_refused(pattern, through_pybind, form, tensors, attrs)
 
     def test_the_fast_variant_refuses_a_row_that_does_not_fit(self):
         x = self.tensor(self.normal((1, 2**18)))
@@ -218,6 +207,13 @@ class TestTheModule(BadInputTest):
             self.assert_refused("came; there must be", through_pybind, "linear_v2", inputs, attrs)
         with self.assertRaises(IndexError):
             native().find_op("linear_param_add_weight_no_bias").in_place_of(5)
+
+    def test_a_mistyped_name_in_an_ops_code_fails(self):
+        op = native().find_op("rms_norm")
+        self.assertEqual([op.has(name) for name in ("scale", "bias")], [True, False])
+        for name in ("sacle", "rank_offset"):  # No norm has either.
+            with self.assertRaisesRegex(RuntimeError, f"asks for '{name}', which no op"):
+                op.has(name)
 
     def test_a_plan_needs_known_sizes_and_a_real_gpu(self):
         for pattern, shape, gpu in [

@@ -23,7 +23,15 @@ def finetune_lm(monkeypatch):
     return importlib.import_module("finetune_lm")
 
 
-def test_the_language_model(finetune_lm, tmp_path, capsys):
+@pytest.fixture
+def downloaded_model(finetune_lm):
+    try:
+        finetune_lm.download(finetune_lm.MODEL)
+    except OSError as error:
+        pytest.skip(f"needs the network, or the model in the hub's cache ({error!r:.100})")
+
+
+def test_the_language_model(finetune_lm, downloaded_model, tmp_path, capsys):
     paddle.set_device("cpu")
     text, adapters = tmp_path / "text.txt", tmp_path / "adapters"
     text.write_text(TEXT + (ROOT / "LICENSE").read_text(), "utf-8-sig", newline="\r\n")

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from predictor import serve
 
 from paddle_ext import functional
 from paddle_ext._runtime.loading import native
@@ -38,24 +39,13 @@ class Model(paddle.nn.Layer):
         )
 
 
-LOAD = """
-import sys, numpy, paddle, paddle_ext
-paddle.set_device("cpu")
-paddle_ext.load()
-folder = sys.argv[1]
-out = paddle.jit.load(folder + "/model")(paddle.to_tensor(numpy.load(folder + "/x.npy")))
-numpy.save(folder + "/out.npy", out.numpy())
-"""
-
-
 def test_a_saved_model_runs_in_a_new_process(tmp_path):
     paddle.set_device("cpu")
     model, x = Model(), np.random.default_rng(0).normal(0, 0.01, (5, 8)).astype("float32")
     expected = model(paddle.to_tensor(x)).numpy()
-    np.save(tmp_path / "x.npy", x)
     paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([-1, 8])])
-    subprocess.run([sys.executable, "-c", LOAD, tmp_path], cwd=HERE.parent, check=True)
-    np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), expected)
+    (out,) = serve({str(tmp_path / "model"): [x]}, loader="jit.load").values()
+    np.testing.assert_array_equal(out, expected)
 
 
 OTHER_LOADERS = """

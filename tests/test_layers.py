@@ -1,17 +1,15 @@
 """Models made of our layers alone, in each way that Paddle trains and serves one."""
 
 import itertools
-import subprocess
-import sys
 import tempfile
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import ml_dtypes
 import numpy as np
 import paddle
 from paddle.amp.auto_cast import amp_initialize
+from predictor import serve
 from support import HALVES, MODES, OpTest, also_on_gpu, static_program, to_static
 from test_amp import forced_amp
 
@@ -22,23 +20,6 @@ from paddle_ext.check import samples
 from paddle_ext.check.arrays import to_array, to_tensor
 
 WIDTH, ROWS = 64, 24
-
-SERVE = """
-import pathlib, sys, numpy, paddle, paddle_ext
-paddle_ext.load()
-folder, device = pathlib.Path(sys.argv[1]), sys.argv[2]
-for weights in folder.glob("*.pdiparams"):
-    graph = next(p for p in map(weights.with_suffix, [".json", ".pdmodel"]) if p.exists())
-    config = paddle.inference.Config(str(graph), str(weights))
-    config.disable_glog_info()
-    config.enable_use_gpu(64, 0) if device == "gpu" else config.disable_gpu()
-    predictor = paddle.inference.create_predictor(config)
-    for name, array in numpy.load(weights.with_suffix(".npz")).items():
-        predictor.get_input_handle(name).copy_from_cpu(array)
-    predictor.run()
-    out = predictor.get_output_handle(predictor.get_output_names()[0]).copy_to_cpu()
-    numpy.save(weights.with_suffix(".npy"), out)
-"""
 
 
 class Ranker(paddle.nn.Layer):
@@ -266,8 +247,9 @@ class TestLayers(OpTest):
                     for k, a in feed.items()
                 ]
                 paddle.jit.save(model, f"{folder}/{name}", specs)
-                np.savez(f"{folder}/{name}.npz", **feed)
-            command = [sys.executable, "-c", SERVE, folder, self.device]
-            subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
-            for name, out in expected.items():
-                self.assert_same_bits(np.load(f"{folder}/{name}.npy"), out)
+            served = serve(
+                {f"{folder}/{name}": feed.values() for name, (_, feed) in models.items()},
+                self.device,
+            )
+            for out, eager in zip(served.values(), expected.values(), strict=True):
+                self.assert_same_bits(out, eager)

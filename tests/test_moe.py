@@ -159,6 +159,11 @@ class TestRouting(OpTest):
                 ops.moe_combine(self.tensor(y), *results[1:]), reference.combine(y, weights, rows)
             )
 
+    def test_the_bias_may_be_one_row_as_fastdeploy_holds_it(self):
+        x, logits, bias = self.normal((6, 8), "float16"), self.normal((6, 4)), self.normal((1, 4))
+        rows = ops.moe_dispatch(*self.tensors(x, logits), 2, bias=self.tensor(bias))[3]
+        self.assert_same_bits(rows, reference.route(logits, 2, bias[0])[2].astype("int32"))
+
     def test_ties_go_to_the_lower_expert_and_nan_stays_in_its_token(self):
         logits = np.float32(
             [[1, 2, 2, 2], [0, -0.0, 0, 0], [np.nan, 1, 0, 2], [-np.inf, 0, -np.inf, -np.inf]]

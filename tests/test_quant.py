@@ -126,5 +126,5 @@ class TestQuantize(OpTest):
             "x has dtype float32; it must be float16 or bfloat16", quant.weight_quantize, single
         )
         self.assert_refused("algo is 'llm.int8'", quant.weight_quantize, weight, "llm.int8")
-        self.assert_refused("arch is 92", quant.weight_quantize, weight, arch=92)
+        self.assert_refused("arch is 91", quant.weight_quantize, weight, arch=91)
         self.assert_refused("group_size is 32", quant.weight_quantize, weight, group_size=32)

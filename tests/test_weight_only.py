@@ -132,7 +132,7 @@ class TestWeightOnly(WeightOnlyTest):
             ("K = 96 and N = 32", {"weight": self.tensor(np.ones((32, 96), "int8"))}),
             ("weight_dtype is 'int2'", {"weight_dtype": "int2"}),
             ("arch is 70; .*convert_arch70", {"arch": 70}),
-            ("arch is 120", {"arch": 120}),
+            ("arch is 61", {"arch": 61}),
             ("group_size is 0", {"group_size": 0}),
         ]:
             self.assert_refused(pattern, ops.weight_only_linear, **(good | change))

@@ -25,16 +25,6 @@ constexpr DataType kPaddleTypes[] = {DataType::FLOAT16, DataType::BFLOAT16,  Dat
                                      DataType::INT16,   DataType::INT32,     DataType::INT64,
                                      DataType::BOOL,    DataType::COMPLEX64, DataType::COMPLEX128};
 
-bool ProgramHasChannelsLast() {
-  if (!OneDnnThreadState || !OneDnnProgramLayout) {
-    throw std::runtime_error(
-        "an input is in oneDNN's layout, and this Paddle does not say how to read it; "
-        "turn oneDNN off with Config.disable_onednn()");
-  }
-  const phi::DataLayout layout = OneDnnProgramLayout(OneDnnThreadState());
-  return layout == phi::DataLayout::NHWC || layout == phi::DataLayout::NDHWC;
-}
-
 }  // namespace
 
 Dtype FromPaddle(DataType dtype) {
@@ -64,18 +54,27 @@ bool HasOneDnnLayout(const paddle::Tensor& tensor) {
   return tensor.is_dense_tensor() && tensor.layout() == phi::DataLayout::ONEDNN;
 }
 
-// `assign` undoes oneDNN's blocking. oneDNN also keeps the channels on axis 1, even where the
-// program has them last. We move them back by the rule that Paddle applies for its own ops.
+// `assign` undoes oneDNN's blocking, which `copy_to` does not.
 paddle::Tensor ToRowMajor(const paddle::Tensor& tensor) {
-  const int rank = tensor.dims().size();
-  const bool moves_channels = rank >= 3 && ProgramHasChannelsLast();
-  const paddle::Tensor plain = paddle::experimental::assign(tensor);
-  if (!moves_channels) return plain;
-  std::vector<int> axes(rank);
+  return paddle::experimental::assign(tensor);
+}
+
+bool ProgramHasChannelsLast() {
+  if (!OneDnnThreadState || !OneDnnProgramLayout) {
+    throw std::runtime_error(
+        "an input is in oneDNN's layout, and this Paddle does not say how to read it; "
+        "turn oneDNN off with Config.disable_onednn()");
+  }
+  const phi::DataLayout layout = OneDnnProgramLayout(OneDnnThreadState());
+  return layout == phi::DataLayout::NHWC || layout == phi::DataLayout::NDHWC;
+}
+
+paddle::Tensor MoveChannelsLast(const paddle::Tensor& tensor) {
+  std::vector<int> axes(tensor.dims().size());
   std::iota(axes.begin(), axes.end(), 0);
   std::rotate(axes.begin() + 1, axes.begin() + 2, axes.end());
   // `transpose` may give a strided view, which `assign` makes dense.
-  return paddle::experimental::assign(paddle::experimental::transpose(plain, axes));
+  return paddle::experimental::assign(paddle::experimental::transpose(tensor, axes));
 }
 
 void Describe(const paddle::Tensor& tensor, Arg& arg) {

@@ -13,9 +13,14 @@ phi::DataType ToPaddle(Dtype dtype);
 bool IsDense(const paddle::Tensor& tensor);
 
 // Paddle's CPU predictor passes oneDNN's results on in oneDNN's own layouts, with strides that look
-// dense. ToRowMajor copies such a tensor into the layout and shape that the program states.
+// dense. ToRowMajor makes a row-major copy of such a tensor.
 bool HasOneDnnLayout(const paddle::Tensor& tensor);
 paddle::Tensor ToRowMajor(const paddle::Tensor& tensor);
+
+// Whether the oneDNN ops that this thread has run were of an NHWC or NDHWC program.
+bool ProgramHasChannelsLast();
+// [N, C, ...] to [N, ..., C].
+paddle::Tensor MoveChannelsLast(const paddle::Tensor& tensor);
 
 // Gives `arg` the tensor's shape, dtype and data.
 void Describe(const paddle::Tensor& tensor, Arg& arg);

@@ -1,4 +1,4 @@
-// The vocabulary of every layer: element types, integer helpers and the launchers' status.
+// What all of the C++ shares: element types, integer helpers and the launchers' status.
 #pragma once
 
 #include <cstddef>
@@ -12,14 +12,14 @@
 #define HOST_DEVICE inline
 #endif
 
-// For loops in code that both compilers read.
+// Unrolls a loop on the device, in code that the host compiler also reads.
 #ifdef __CUDA_ARCH__
 #define UNROLL _Pragma("unroll")
 #else
 #define UNROLL
 #endif
 
-// For a loop whose trips are independent: the device unrolls it, and the host vectorizes it.
+// For a loop whose iterations are independent: the device unrolls it, and the host vectorizes it.
 #ifdef _OPENMP
 #define SIMD _Pragma("omp simd")
 #else
@@ -66,7 +66,7 @@ inline constexpr DtypeInfo kDtypes[] = {{"float16", 2},
 constexpr const char* NameOf(Dtype dtype) { return kDtypes[static_cast<int>(dtype)].name; }
 constexpr int SizeOf(Dtype dtype) { return kDtypes[static_cast<int>(dtype)].bytes; }
 
-// The type in which sums of `dtype` run.
+// The accumulator type for sums of `dtype`.
 constexpr Dtype AccumulatorOf(Dtype dtype) {
   return dtype == Dtype::kFloat64 ? Dtype::kFloat64 : Dtype::kFloat32;
 }

@@ -1,8 +1,7 @@
 // out[c] = sum over r of matrix[r, c], for a row-major matrix.
 //
-// Each block takes a tile of columns and every `slabs`-th group of rows; its
-// threads stand `lanes` across and the rest down. With several slabs, a second kernel adds their
-// sums.
+// A thread block takes a tile of columns and every `slabs`-th group of rows. Its threads form a
+// grid that is `lanes` threads wide. With several slabs, a second kernel adds their partial sums.
 #include "common/column_sum.h"
 #include "common/launch.cuh"
 #include "common/partial_sums.h"

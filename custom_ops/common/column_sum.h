@@ -15,7 +15,7 @@ struct ColumnSum {
   bool accumulate = false;  // Adds to what out holds.
 };
 
-// A block sums one slab of rows over `lanes` accesses of columns.
+// A thread block sums one slab of rows, over a tile of columns that is `lanes` vectors wide.
 struct ColumnSumPlan {
   int lanes;
   int64_t tiles, slabs, workspace_bytes;
@@ -26,7 +26,8 @@ inline constexpr int kColumnSumThreads = 512;
 inline ColumnSumPlan Plan(const ColumnSum& sum, const Gpu& gpu) {
   const int vector = kVectorBytes / SizeOf(sum.dtype);
   const int64_t accesses = sum.width % vector == 0 ? sum.width / vector : sum.width;
-  // A short matrix is bound by launches. In narrow tiles it fills enough SMs to need only one.
+  // A matrix of few rows is bound by launch latency. Narrow tiles fill enough SMs without splitting
+  // the rows, which saves the second launch.
   const bool is_short = sum.rows <= 1024;
   const int lanes = Min(NextPowerOfTwo(accesses), is_short ? 4 : kWarp);
   const int64_t tiles = Max(CeilDiv(accesses, lanes), 1);

@@ -1,4 +1,4 @@
-// Plain matrix products: cuBLASLt on the GPU, and the BLAS that Paddle ships on the CPU.
+// Dense GEMMs: cuBLASLt on the GPU, and the BLAS that Paddle ships on the CPU.
 #pragma once
 
 #include "common/gpu.h"
@@ -34,7 +34,7 @@ struct Gemm {
   void* depth_sums = nullptr;
   bool sums_a = false;
 
-  // Up to `rows` by `columns` of the result.
+  // The GEMM for one block of the result, of at most `rows` by `columns`.
   Gemm Block(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
     Gemm block = *this;
     block.m = Min(rows, m - row), block.n = Min(columns, n - column);

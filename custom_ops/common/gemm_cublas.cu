@@ -16,7 +16,7 @@ Status ToStatus(cublasStatus_t status) {
   return {cublasLtGetStatusString(status), status == CUBLAS_STATUS_NOT_SUPPORTED};
 }
 
-// One handle a device. It holds no stream and no workspace, so threads can share it.
+// Each device has one handle. The handle holds no stream and no workspace, so threads can share it.
 Status GetHandle(cublasLtHandle_t* handle) {
   static std::mutex mutex;
   static std::map<int, cublasLtHandle_t> handles;
@@ -64,7 +64,7 @@ uint32_t AlignmentOf(const void* pointer) {
 Status DescribeLimits(cublasLtMatmulPreference_t wish, const Gemm& gemm, int64_t workspace_bytes) {
   RETURN_IF_ERROR(ToStatus(cublasLtMatmulPreferenceInit(wish)));
   RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes));
-  // The other ways to split k add their parts in the output's precision.
+  // cuBLASLt's other split-K schemes add their parts in the output's precision.
   RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                       uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
   RETURN_IF_ERROR(Set(wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, AlignmentOf(gemm.b.data)));
@@ -142,7 +142,7 @@ struct AddBias {
   }
 };
 
-// cuBLASLt's kernels for these round a 16-bit product before they add the bias.
+// For these GEMMs, cuBLASLt's kernels round a 16-bit product before they add the bias.
 bool RoundsTwice(const Gemm& gemm) {
   const int64_t sizes = gemm.n | gemm.k | gemm.a.stride | gemm.b.stride | gemm.out_stride;
   return SizeOf(gemm.dtype) == 2 && (sizes % 8 != 0 || gemm.m == 1);
@@ -180,7 +180,7 @@ Status Launch(const Gemm& given, const Queue& queue) {
   };
   if (given.k == 0) return given.accumulate ? Status{} : fill(given);
   if (!given.bias) return Multiply(given, given.accumulate, queue);
-  if (given.dtype == Dtype::kFloat64) {  // It has no bias epilogue.
+  if (given.dtype == Dtype::kFloat64) {  // cuBLASLt has no bias epilogue in fp64.
     RETURN_IF_ERROR(fill(given));
     return Multiply(given, true, queue);
   }

@@ -18,9 +18,9 @@ inline Status ToStatus(cudaError_t error) {
 
 enum class Start {
   kInOrder,
-  kEarly,  // May overlap the kernel before it, and so must call WaitForPreviousKernel().
-  // Its blocks crowd onto the SMs that free up first, so it suits only short kernels.
-  kTogether,  // All blocks are resident at once, and may synchronize as a grid.
+  kEarly,  // Programmatic dependent launch: the kernel must call WaitForPreviousKernel().
+  // Such thread blocks crowd onto the SMs that become free first, which suits only short kernels.
+  kTogether,  // Cooperative launch: all blocks are resident, and may synchronize as a grid.
 };
 
 struct Grid {
@@ -43,7 +43,7 @@ class LaunchConfig {
       Add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(grid.cluster), 1, 1};
     }
     if (grid.start == Start::kTogether) Add(cudaLaunchAttributeCooperative).cooperative = 1;
-    // Graphs can hold an early start from CUDA 12.3 on.
+    // CUDA graphs can capture a dependent launch from CUDA 12.3 on.
     if (grid.start == Start::kEarly && queue.gpu.arch >= 90 && CUDART_VERSION >= 12030) {
       Add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
@@ -86,7 +86,7 @@ __global__ void ForEachKernel(int64_t count, Body body) {
   if (index < count) body(index);
 }
 
-// Runs `body(index)` for each index below `count`, one a thread.
+// Runs `body(index)` for each index below `count`, with one thread for each.
 template <typename Body>
 Status LaunchForEach(int64_t count, const Queue& queue, const Body& body) {
   return LaunchKernel(ForEachKernel<Body>, {CeilDiv(count, 256), 256}, queue, count, body);

@@ -1,4 +1,4 @@
-// Thin names for PTX: asynchronous copies, barriers, clusters and dependent launches.
+// Wrappers for PTX instructions: asynchronous copies, barriers, clusters and dependent launches.
 // The Hopper instructions compile to nothing on older GPUs, whose plans never ask for them.
 #pragma once
 
@@ -59,7 +59,7 @@ DEVICE void SyncClusterAfterInit() {
       "barrier.cluster.wait;" :: : "memory");
 }
 
-// A shared-memory barrier whose phase ends when its arrivals and its expected bytes have come.
+// An mbarrier. Its phase ends when all arrivals and all expected bytes have come.
 struct Mbarrier {
   uint64_t state;
 
@@ -86,7 +86,7 @@ struct Mbarrier {
   }
 };
 
-// Where block `rank` of the cluster has what this block has at `pointer`.
+// The address of `pointer` in the shared memory of block `rank` of the cluster.
 DEVICE uint32_t AddressInBlock(int rank, const void* pointer) {
   uint32_t address = SharedAddress(pointer);
   HOPPER_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
@@ -118,7 +118,7 @@ DEVICE A WarpSum(A value, int lanes = kWarp) {
   return value;
 }
 
-// The sum over this lane and those before it.
+// The inclusive prefix sum over the lanes of a warp.
 DEVICE int WarpInclusiveSum(int value) {
 #pragma unroll
   for (int gap = 1; gap < kWarp; gap *= 2) {

@@ -1,5 +1,15 @@
-// Thin names for the warp-wide matrix instructions of sm_80 and up, and for packed 16-bit maths.
-// Fragments are laid out as the PTX manual draws them for mma.m16n8k16.
+// Wrappers for mma.sync and ldmatrix (sm_80 and up), and for arithmetic on packed 16-bit floats.
+//
+// The fragments of mma.m16n8k16, for the lane 4 * g + t. A register of A or B holds two values.
+//
+//   A        k = 2t, 2t+1   k = 2t+8, 2t+9      B      k = 2t, 2t+1   k = 2t+8, 2t+9
+//   row g        a[0]           a[2]            column g   b[0]           b[1]
+//   row g+8      a[1]           a[3]
+//                                               C      column 2t      column 2t+1
+//                                               row g      c[0]           c[1]
+//                                               row g+8    c[2]           c[3]
+//
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#warp-level-matrix-fragment-mma-16816-float
 #pragma once
 
 #include "common/ptx.cuh"
@@ -52,7 +62,8 @@ DEVICE void Mma(float* c, const uint32_t* a, const uint32_t* b) {
 
 HOST_DEVICE constexpr uint32_t BothHalves(uint32_t half) { return half * 0x10001u; }
 
-// One half in both. In this form it costs nothing: the instruction that reads it can select a half.
+// Copies one half of a register to both halves. Written this way it costs no instruction, because
+// the consumer can select a half.
 DEVICE uint32_t SpreadHalf(uint32_t pair, int half) {
   uint16_t low, high;
   asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
@@ -65,7 +76,7 @@ template <typename T>
 struct Pairs {
   static constexpr bool kHalf = std::is_same_v<T, Half>;
   static constexpr uint32_t kSign = BothHalves(0x8000), kOne = BothHalves(kHalf ? 0x3c00 : 0x3f80);
-  // The power of two whose last place is worth one: 1024 or 128.
+  // The power of two whose unit in the last place is 1: 1024 or 128.
   static constexpr uint32_t kIntegers = BothHalves(kHalf ? 0x6400 : 0x4300);
 
   static DEVICE uint32_t Fma(uint32_t a, uint32_t b, uint32_t c) {

@@ -1,5 +1,5 @@
-// Hopper's tensor memory accelerator: boxes of a tensor, copied to shared memory by one thread.
-// What lies outside the tensor arrives as zeros.
+// Hopper's tensor memory accelerator (TMA). One thread starts the copy of a box, which is a
+// rectangular part of a tensor, to shared memory. Elements outside the tensor arrive as zeros.
 #pragma once
 
 #include <cuda.h>
@@ -9,7 +9,7 @@
 
 namespace paddle_ext {
 
-// One axis of a tensor of 16-bit units. The first is dense, and its stride is not read.
+// One axis of a tensor of 16-bit elements. The first axis is dense, and its stride is not read.
 struct Axis {
   int64_t size, stride_bytes;
   int box;
@@ -17,7 +17,8 @@ struct Axis {
 
 template <int kRank>
 Status MakeTensorMap(CUtensorMap* map, const void* data, const Axis (&axes)[kRank], bool swizzled) {
-  // Looked up, so that the library loads on a machine without a driver.
+  // The driver's function is looked up at run time, so that our library loads on a machine without
+  // a driver.
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
   if (!encode) return {"the NVIDIA driver is older than CUDA 12"};
@@ -34,7 +35,7 @@ Status MakeTensorMap(CUtensorMap* map, const void* data, const Axis (&axes)[kRan
   return {result == CUDA_SUCCESS ? nullptr : "the driver refused to describe a tensor for TMA"};
 }
 
-// L2 drops data that is read once before any other.
+// The L2 cache policy for data that is read only once: evict first.
 DEVICE uint64_t CachePolicy(bool read_once) {
   uint64_t first, normal;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
@@ -65,7 +66,7 @@ DEVICE void CopyBox(void* to, const CUtensorMap& map, int x, int y, int z, Mbarr
       "l"(&map), "r"(x), "r"(y), "r"(z), "r"(SharedAddress(barrier)), "l"(policy) : "memory");
 }
 
-// A place in a ring of kStages stages, and the parity of the lap.
+// A stage of a pipeline of kStages stages, and the phase parity of that stage's barriers.
 template <int kStages>
 struct RingPosition {
   int stage = 0, parity = 0;

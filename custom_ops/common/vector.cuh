@@ -1,4 +1,4 @@
-// Runs of N elements that move in one access, and their conversion to and from the accumulator.
+// Vectors of N elements that move in one access, and their conversion to and from the accumulator.
 #pragma once
 
 #include "common/gpu.h"
@@ -37,7 +37,7 @@ struct alignas(Min(sizeof(T) * N, kVectorBytes)) Vector {
 
   static DEVICE Vector Load(const void* from) { return *static_cast<const Vector*>(from); }
 
-  // To global memory. A plain assignment would let the compiler store word by word.
+  // Stores to global memory. A plain assignment would let the compiler store word by word.
   DEVICE void Store(void* to) const {
     if constexpr (sizeof(Vector) % kVectorBytes == 0) {
 #pragma unroll
@@ -90,7 +90,8 @@ struct alignas(sizeof(T) * N) Integers {
   static DEVICE Integers Load(const void* from) { return *static_cast<const Integers*>(from); }
 };
 
-// Calls `body(N)` with the widest access that rows of `width` elements allow: 16 bytes or one.
+// Calls `body(N)` with the widest access that rows of `width` elements allow: 16 bytes, or one
+// element.
 template <typename T, typename Body>
 auto DispatchVectorSize(int64_t width, Body body) {
   return width % kVectorSize<T> == 0 ? body(std::integral_constant<int, kVectorSize<T>>{})

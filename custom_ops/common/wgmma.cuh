@@ -1,4 +1,5 @@
 // Hopper's warpgroup matrix instructions (sm_90a). Elsewhere they compile to nothing.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#asynchronous-warpgroup-level-matrix-instructions
 #pragma once
 
 #include "common/tensor_core.cuh"
@@ -16,15 +17,15 @@ inline constexpr int kWarpgroup = 128;
 // Tells the compiler that a warp agrees on `value`, so that descriptors stay in uniform registers.
 DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
-// Names an operand in shared memory: swizzled rows of 128 bytes, in groups of eight. An operand
-// whose depth runs down the rows continues sideways in boxes that are `box_bytes` apart.
+// The matrix descriptor of an operand in shared memory, which has swizzled rows of 128 bytes in
+// groups of eight. An MN-major operand continues along M or N in TMA boxes `box_bytes` apart.
 DEVICE uint64_t SwizzledDescriptor(uint32_t address, uint32_t box_bytes = 16) {
   constexpr uint32_t kGroupBytes = 1024, kSwizzle128 = 1u << 30;
   return BitCast<uint64_t>(
       uint2{(address & 0x3ffff) >> 4 | box_bytes << 12, kGroupBytes >> 4 | kSwizzle128});
 }
 
-// After writing registers that a Wgmma will read.
+// Call this after writing registers that a Wgmma will read.
 DEVICE void WgmmaFence() { SM90A_ASM("wgmma.fence.sync.aligned;" :: : "memory"); }
 DEVICE void WgmmaCommit() { SM90A_ASM("wgmma.commit_group.sync.aligned;" :: : "memory"); }
 
@@ -83,7 +84,7 @@ DEVICE void GiveUpRegisters() {
   if constexpr (kCount == count && !kHalf) { WGMMA_AS("bf16", n, count, __VA_ARGS__); }
 
 // Starts c[64, 2 * kCount] += a[64, 16] @ b. Each warp has 16 rows of a and c, laid out as for Mma.
-// b is in shared memory with its depth along the rows.
+// b is in shared memory, and is K-major.
 template <typename T, int kCount>
 DEVICE void Wgmma(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b) {
   constexpr bool kHalf = std::is_same_v<T, Half>;
@@ -97,7 +98,7 @@ DEVICE void Wgmma(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b) {
 #undef INPUTS
 }
 
-// The same with a in shared memory too. The flags say whose depth runs down the rows.
+// The same with a in shared memory too. The flags say which operands are MN-major.
 template <typename T, bool kDownA, bool kDownB, int kCount>
 DEVICE void WgmmaShared(float (&c)[kCount], uint64_t a, uint64_t b) {
   constexpr bool kHalf = std::is_same_v<T, Half>;

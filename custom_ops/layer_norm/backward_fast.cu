@@ -1,10 +1,11 @@
 // All three gradients of layer norm (see layer_norm.h) from one read of x and out_grad.
 //
-// Blocks are persistent. Team t takes rows t, t + stride, ..., and each of its threads keeps the
-// same two 16-byte vectors of columns throughout, so scale and the parameter sums stay in
-// registers. Rows arrive through a ring in shared memory, several ahead. A thread copies only what
-// it will read itself, so the ring needs no barrier. At the end a block adds its teams' sums into
-// one partial row, and a second kernel adds those.
+// Thread blocks are persistent. A team is the threads that share a row (layer_norm.h). Team t takes
+// rows t, t + stride, ..., and each of its threads keeps the same two 16-byte vectors of columns
+// throughout, so scale and the parameter sums stay in registers. Rows are prefetched by cp.async
+// into a ring of stages in shared memory. A thread copies only what it will read itself, so the
+// ring needs no barrier. At the end a block adds its teams' sums into one partial row, and a second
+// kernel adds those.
 //
 // The stride is a multiple of the vector size where the width is not, so that all of a team's rows
 // have the same shift (window.cuh).
@@ -23,8 +24,8 @@ DEVICE Vector<Acc<T>, N> LoadScale(const LayerNormGrad& norm, const Window<T, kR
   });
 }
 
-// A vector's first `count` elements, and then zeros. cp.async could do it, but memcheck would
-// object.
+// Copies a vector's first `count` elements, and zeros the rest. cp.async can do that too, but
+// memcheck would report it as a read past the end.
 template <typename T>
 DEVICE void CopyAndPad(T* to, const T* from, int count) {
 #pragma unroll 1
@@ -120,7 +121,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
   const A share = A{1} / width, centering = norm.mean ? share : 0;
   team.Connect();
 
-  // The whole block makes the same number of trips. Rows past the end arrive as zeros.
+  // The whole block makes the same number of iterations. Rows past the end arrive as zeros.
   int stage = 0;
   for (int64_t left = norm.rows - (row - team.in_block()); left > 0;
        left -= stride, start += step) {
@@ -177,7 +178,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
                             partials);
 }
 
-// Clusters cannot straddle the GPU's groups of SMs, so fewer may be resident than SMs suggest.
+// A cluster must lie within one GPC, so fewer may be resident than the number of SMs suggests.
 template <typename Kernel>
 Status LimitToResident(Kernel kernel, const Queue& queue, int at_least, FastBackwardPlan& plan) {
   if (plan.cluster == 1) return {};

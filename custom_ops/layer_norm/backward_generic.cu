@@ -1,8 +1,9 @@
 // The gradients of layer norm (see layer_norm.h) for rows of any width, from two reads.
 //
-// The first kernel gives each row a team, which finds rowmean(g) and rowmean(g * normalized). In
-// the second a thread owns N columns and every `slabs`-th row: it writes x_grad and keeps the
-// parameter sums, one partial row for each slab. Rows go in batches, which bounds the workspace.
+// The first kernel gives each row a team of threads, which finds rowmean(g) and rowmean(g *
+// normalized). In the second a thread owns N columns and every `slabs`-th row: it writes x_grad and
+// keeps the parameter sums, one partial row for each slab. Rows go in batches, which bounds the
+// workspace.
 #include "layer_norm/team.cuh"
 
 namespace paddle_ext::layer_norm {

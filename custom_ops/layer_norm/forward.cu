@@ -1,7 +1,8 @@
 // out = (x - mean) * rstd * scale + bias, over the rows of a row-major x.
 //
-// A team takes one row, and lane l of it takes the 16-byte vectors l, l + size, l + 2 size, ...
-// The variance comes from deviations, so it does not cancel: about a first estimate m of the mean,
+// A team of threads takes one row, and its lane l takes the 16-byte vectors l, l + size, l + 2
+// size, ... The variance comes from deviations, so it does not cancel: about a first estimate m of
+// the mean,
 //   mean = m + mean(x - m)        variance = mean((x - m)^2) - mean(x - m)^2.
 // The fast kernel keeps the row in registers; the generic one reads it for each of the three steps.
 #include "layer_norm/team.cuh"
@@ -40,8 +41,7 @@ class Row {
     return sum;
   }
 
-  // `for_each(body)` calls body(values, window) for each of this thread's windows that is not
-  // empty.
+  // `for_each(body)` calls body(values, window) for each of this thread's non-empty windows.
   template <typename ForEach>
   DEVICE void Normalize(ForEach for_each) {
     team_.Connect();

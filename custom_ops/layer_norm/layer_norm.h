@@ -25,7 +25,7 @@ struct NormProblem {
   NormVariant variant;
 };
 
-// Only x, out and variance are always there. Statistics have the accumulator's type.
+// Any tensor but x, out and variance may be null. Statistics have the accumulator's type.
 struct LayerNorm : NormProblem {
   const void *x, *residual, *scale, *bias;
   void* sum;  // x + residual, rounded; this is then what is normalized.
@@ -65,8 +65,8 @@ struct FastBackwardPlan : Teams {
   int shared_bytes;
 };
 
-inline constexpr int kGenericBatch = 1
-                                     << 14;  // Rows whose sums the generic backward holds at once.
+// The generic backward holds the sums of this many rows at once.
+inline constexpr int kGenericBatch = 1 << 14;
 inline constexpr int kGenericColumnThreads = 128;
 
 struct GenericBackwardPlan {
@@ -74,7 +74,7 @@ struct GenericBackwardPlan {
   void *row_means, *partials;
 };
 
-// The fast plans are false where a row does not fit on the chip.
+// A fast plan converts to false where a row does not fit in registers and shared memory.
 Teams PlanFast(const LayerNorm& norm, const Gpu& gpu);
 FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu);
 Teams PlanGenericRows(const NormProblem& norm, const Gpu& gpu);

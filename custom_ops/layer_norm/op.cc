@@ -39,7 +39,7 @@ void InferShapes(Call& call) {
     CheckShape(call[name], x.shape, "the shape of x");
   }
   for (const char* name : {"mean", "variance"}) {
-    if (Matches(call[name].shape, {x.Count(0, axis)})) continue;  // Flat is as good.
+    if (Matches(call[name].shape, {x.Count(0, axis)})) continue;  // It may be flattened.
     CheckShape(call[name], rows, "the axes of x before begin_norm_axis");
   }
 }

@@ -8,7 +8,7 @@ const KernelName kFastKernel{"fast"}, kClusterKernel{"fast, cluster"}, kGenericK
 
 int VectorSize(const NormProblem& norm) { return kVectorBytes / SizeOf(norm.dtype); }
 bool IsRagged(const NormProblem& norm) { return norm.width % VectorSize(norm) != 0; }
-// A ragged row may start anywhere in its first vector.
+// A row whose width is not a whole number of vectors may start anywhere in its first vector.
 int64_t Windows(const NormProblem& norm) {
   return CeilDiv(norm.width + (IsRagged(norm) ? VectorSize(norm) - 1 : 0), VectorSize(norm));
 }
@@ -44,7 +44,8 @@ FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
       MakeTeams(CeilDiv(Windows(norm), kBackwardVectors), block_threads, norm.rows, gpu);
   if (!teams || teams.threads() * ring_bytes > gpu.dynamic_shared_bytes()) return {};
 
-  // One block an SM; and enough teams for a stride of a whole vector (backward_fast.cu).
+  // Launch one block for each SM, and enough teams that the row stride can be a multiple of the
+  // vector size (backward_fast.cu).
   const int64_t clusters = Max(gpu.sm_count / teams.cluster, VectorSize(norm));
   return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams))),
           teams.threads() * ring_bytes};

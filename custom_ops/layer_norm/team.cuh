@@ -44,10 +44,10 @@ class Team {
   DEVICE int size() const { return shape_.lanes * shape_.cluster; }
   DEVICE int lane() const { return (rank_ - in_block_) * shape_.lanes + threadIdx.x; }
 
-  // Once before the first Sum(); best after the first loads have been issued.
+  // Call this once before the first Sum(), and best after the first loads have been issued.
   DEVICE void Connect() {
     if (shape_.cluster == 1) return;
-    // A loop, because compute-sanitizer takes a predicated Init for one by every thread.
+    // This is a loop because compute-sanitizer takes a predicated Init for one by every thread.
 #pragma unroll 1
     for (int set = threadIdx.x; set < 2; set += blockDim.x) Shared().arrived[set].Init(1);
     SyncClusterAfterInit();

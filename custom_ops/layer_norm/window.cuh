@@ -24,7 +24,7 @@ struct Window {
             static_cast<int>(min(max(width - column, Index{0}), Index{N}))};
   }
 
-  // The rest is for windows that are not empty.
+  // The methods below need a window that is not empty.
   DEVICE bool empty() const { return end == 0; }
   DEVICE bool whole() const { return !kRagged || end - begin == N; }
   DEVICE bool holds(int i) const { return !kRagged || (i >= begin && i < end); }

@@ -1,5 +1,5 @@
-// What the linear layer's Hopper kernels share: 64 x 64 boxes of a matrix in shared memory, sums
-// down their columns, and the way from weight_grad's accumulators to a slab's partial sums.
+// What the linear layer's Hopper kernels share: 64 x 64 TMA boxes in shared memory, their column
+// sums, and the epilogue that stores weight_grad's accumulators as split-K partial sums.
 #pragma once
 
 #include "common/launch.cuh"
@@ -12,7 +12,8 @@ namespace paddle_ext::linear {
 struct alignas(1024) Box {
   uint8_t bytes[kBoxSide * 128];
 
-  // The descriptor of the slice-th 16 of the depth, which runs along the rows or down them.
+  // The wgmma descriptor for the slice-th 16 values of K, with the box as a K-major or MN-major
+  // operand.
   DEVICE uint64_t Along(int slice) const {
     return SwizzledDescriptor(SharedAddress(bytes)) + 2 * slice;
   }

@@ -33,7 +33,8 @@ Status Launch(const LinearGrad& linear, const Queue& queue) {
     both.sums_a = linear.transpose_weight;
     if (const Status status = Launch(both, queue); !status.unsupported) return status;
   }
-  // Between the products, the sum finds some of out_grad in L2 and leaves some there.
+  // The column sum runs between the GEMMs, where it finds part of out_grad in L2 and leaves part
+  // there.
   if (linear.bias_grad) RETURN_IF_ERROR(Launch(linear.BiasGrad(), queue));
   return linear.weight_grad ? Launch(linear.WeightGrad(), queue) : Status{};
 }

@@ -1,9 +1,10 @@
 // W_grad = input^T @ out_grad, with bias_grad from the same read of out_grad, for Hopper.
 //
-// For a weight of few tiles and many rows, where a pass of its own for the bias would show. A block
-// takes a 192 x 192 tile of W_grad and every `slabs`-th step of 64 rows. One thread feeds a ring of
-// stages with TMA, and three warpgroups each multiply 64 values of k. Three more warps sum the
-// columns of out_grad; the blocks along k take the steps in turn for that.
+// This serves a small weight with many rows of input, where a separate pass for the bias would be a
+// noticeable cost. A thread block takes a 192 x 192 tile of W_grad and every `slabs`-th step of 64
+// rows. A producer thread fills a ring of stages with TMA, and three warpgroups each multiply 64
+// values of k. Three more warps sum the columns of out_grad; the blocks along k take the steps in
+// turn for that.
 #include "linear/boxes.cuh"
 
 namespace paddle_ext::linear {

@@ -15,7 +15,8 @@ enum class LinearKernel {
   kParamGrad,  // cuBLAS for input_grad, and one pass for the other two.
 };
 
-// The fused kernels' blocks are tiles of the weight by slabs of rows.
+// A thread block of the fused kernels takes one tile of the weight and one slab, which is its
+// split-K share of the rows.
 struct LinearPlan {
   LinearKernel kernel;
   int tiles_k, tiles_n, slabs;

@@ -1,4 +1,4 @@
-// Tokens to their experts and back (MoeDispatch and MoeCombine in routing.h).
+// Sends tokens to their experts and combines the results (MoeDispatch and MoeCombine in routing.h).
 //
 // A warp chooses one token's experts. A block for each expert then numbers its slots in order,
 // which is a stable counting sort, and rows move with a thread for each vector.

@@ -1,4 +1,4 @@
-// The routing of a mixture of experts: tokens to their experts, and the way back.
+// The routing of a mixture of experts: the dispatch of tokens, and the combination of the results.
 #pragma once
 
 #include "common/gpu.h"

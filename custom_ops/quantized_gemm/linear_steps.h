@@ -56,11 +56,10 @@ class LinearSteps {
     const Arg &first = call["x"] ? call["x"] : call["out_grad"], &bias = call["bias"];
     CheckDtype(first, IsLayer(call) ? kFloatTypes : kHalfTypes);
     const Arg& scale = Weight::CheckDtypes(call);
-    if (IsLayer(call)) {
-      CheckDtype(scale, kHalfTypes);
-      CheckDtype(bias, kFloatTypes);
-    } else {
-      for (const Arg* arg : {&scale, &bias, &call["out_grad"]}) CheckSameDtype(*arg, first);
+    if (!IsLayer(call) && SizeOf(scale.dtype) != 2) CheckSameDtype(scale, first);
+    CheckDtype(scale, kHalfTypes);
+    for (const Arg* arg : {&first, &bias, &call["out_grad"]}) {
+      IsLayer(call) ? CheckDtype(*arg, kFloatTypes) : CheckSameDtype(*arg, scale);
     }
     for (Arg& output : call.outputs) output.dtype = first.dtype;
     if (bias) call.SetDtype("bias_grad", bias.dtype);

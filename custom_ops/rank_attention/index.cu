@@ -1,7 +1,8 @@
 // Turns the rank table into the lists that the products walk (see plan.h), on the device.
 //
-// Each kernel is one resident grid that synchronizes between its steps. Integer atomics decide
-// only where a list is stored, never the order within it, so the sums that follow keep their bits.
+// Each kernel is a cooperative launch, whose grid synchronizes between its steps. Integer atomics
+// decide only where a list is stored, never the order within it, so the sums that follow keep their
+// bits.
 #include <cooperative_groups.h>
 
 #include "common/launch.cuh"

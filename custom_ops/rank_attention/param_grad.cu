@@ -1,5 +1,5 @@
-// P_grad[block] = sum over the live pairs of `block` of outer(x[j], out_grad[i]): R * R products
-// [D, pairs] @ [pairs, C] whose depths depend on the table.
+// P_grad[block] = sum over the live pairs of `block` of outer(x[j], out_grad[i]): R * R GEMMs [D,
+// pairs] @ [pairs, C], whose K depends on the table.
 //
 // The pairs are sorted by block, and the sorted list is cut into equal slices, so that skewed ranks
 // cost nothing. A thread block takes one slice and one tile of [D, C], and gathers rows as it

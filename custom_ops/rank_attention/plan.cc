@@ -12,7 +12,7 @@ Buckets MakeBuckets(int count, int64_t items, const Gpu& gpu, Arena& arena) {
   return {count, blocks, arena.Take<int>(count + 1), arena.Take<int>(count * blocks)};
 }
 
-// Wide tiles do more for each load; fp64 has no registers for them.
+// Wide tiles do more arithmetic for each load, but in fp64 they need too many registers.
 bool SuitsWideTiles(const RankProblem& problem, int64_t width) {
   return problem.dtype == Dtype::kFloat32 && RoundUp(width, 128) - width < 64;
 }

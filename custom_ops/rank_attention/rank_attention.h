@@ -1,6 +1,6 @@
 // Rank attention. Row i of the table holds its rank r and, for each slot, a peer's rank f and row
-// j. A (row, slot) pair is live when both ranks are positive. With P[R * R, D, C] and block = (r -
-// 1) * R + f - 1:
+// j. A (row, slot) pair is live when both ranks are positive. It then uses one [D, C] block of the
+// parameter P[R * R, D, C], with block = (r - 1) * R + f - 1:
 //
 //   out[i]          = sum over the live slots of i        of x[j] @ P[block]
 //   P_grad[block]   = sum over the live pairs of `block`  of outer(x[j], out_grad[i])

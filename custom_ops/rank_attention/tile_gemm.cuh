@@ -1,8 +1,9 @@
-// A block-wide product of gathered matrices: acc[64, kColumns] += A @ B, by 128 threads.
+// A GEMM mainloop for one thread block, on gathered rows: acc[64, kColumns] += A @ B, by 128
+// threads.
 //
-// Operands reach shared memory through a ring of asynchronous copies, one 64-byte step of depth at
-// a time, and stay as they lie in global memory: with the depth along their rows or across them.
-// An engine multiplies one step, with FMAs or with TF32 tensor cores.
+// cp.async brings the operands into a ring of stages in shared memory, 64 bytes of K (the depth) in
+// each step. They keep the layout that they have in global memory, K-major or MN-major. An engine
+// multiplies one step, with FMAs or with TF32 tensor cores.
 #pragma once
 
 #include "common/launch.cuh"
@@ -187,7 +188,7 @@ DEVICE void Accumulate(Engine& engine, int depth, Fetch fetch) {
   __shared__ Stage<T, kRankTileRows, kDepthLastInA> a[kStages];
   __shared__ Stage<T, Engine::kColumns, kDepthLastInB> b[kStages];
 
-  // The first trips only fetch.
+  // The first iterations only fill the pipeline.
   int fill = 0;
 #pragma unroll 1
   for (int ahead = 0; ahead < depth + (kStages - 1) * kStepDepth<T>; ahead += kStepDepth<T>) {

@@ -11,7 +11,7 @@ struct Coordinates {
   int64_t k, n;
 };
 
-// Whose code lies at `position`, which counts codes from the start of the buffer.
+// The (k, n) of the code at `position`, which counts codes from the start of the buffer.
 HOST_DEVICE Coordinates CodeAt(const PackedWeight& weight, int64_t position, bool arch70) {
   const int per_word = 32 / weight.bits, octets = 16 / weight.bits;
   if (arch70) {  // Row-major, with the even channels of a word first.

@@ -8,7 +8,7 @@
 namespace paddle_ext::wintx {
 
 // float((bits >> shift) % 2^kBits - 2^(kBits - 1)), with no conversion instruction: the field is
-// masked in place into the mantissa of a float whose last place there is worth one.
+// masked in place into the mantissa of a float in which the field's lowest bit is worth 1.
 template <int kBits>
 HOST_DEVICE float SignedField(uint32_t bits, int shift) {
   const uint32_t base = (127u + 23 - shift) << 23;

@@ -1,4 +1,5 @@
-// int2 weights two at a time, in packed 16-bit arithmetic that gives winx_unzip's values.
+// Dequantizes int2 weights two at a time, in packed 16-bit arithmetic that gives winx_unzip's
+// values.
 #pragma once
 
 #include "common/tensor_core.cuh"
@@ -49,7 +50,7 @@ struct Steps {
     return {P::Fma(local, supers, rounded ^ P::kSign), rounded};
   }
 
-  // The step of one half, in both.
+  // Copies one half's step to both halves.
   DEVICE Steps Spread(int half) const {
     return {SpreadHalf(first, half), SpreadHalf(second, half)};
   }

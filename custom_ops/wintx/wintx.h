@@ -28,7 +28,7 @@ struct WintxWeight {
   const uint8_t* local_scale;
   const float *code_scale, *code_zp;
   const void* super_scale;
-  int64_t stride = columns, first_nibble = 0;  // They differ in a Block.
+  int64_t stride = columns, first_nibble = 0;  // Only Block() sets other values.
 
   quantized_gemm::WeightSizes sizes() const { return {groups * kWintxGroup, columns}; }
 

@@ -159,7 +159,7 @@ def forget_traced_programs(tensors: Iterable[Tensor]) -> None:
     """
     ids = set(map(id, tensors))
     for function in filter(_is_static_function, gc.get_objects()):
-        read = [program.parameters for program in function.program_cache.concrete_programs()]
+        read = [program.parameters for program in function._program_cache.concrete_programs()]
         if not ids.isdisjoint(map(id, paddle.utils.flatten(read))):
             function._program_cache = program_translator.ProgramCache()
     if sot := sys.modules.get("paddle.jit.sot.opcode_translator.executor.executor_cache"):
@@ -221,6 +221,14 @@ def give_values(parameter: Tensor, values: Tensor) -> None:
     """Initializes a parameter that was made under `paddle.LazyGuard`."""
     values._share_underline_tensor_to(parameter)
     parameter._init_func = None
+
+
+def as_subclass(tensor: Tensor, cls: type) -> Tensor:
+    """The tensor as an instance of a subclass of `paddle.Tensor`. A gradient passes through it."""
+    instance = cls()
+    tensor._share_underline_tensor_to(instance)
+    instance.stop_gradient = True
+    return instance if tensor.stop_gradient else paddle.assign(tensor, instance)
 
 
 def place_of(tensor: Tensor) -> Any:

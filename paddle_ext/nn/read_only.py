@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 import paddle
 
-from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, as_subclass, traceable
 
 _READ_ONLY = (
     "weight is computed on demand, so a change to it would be lost; change it before quantize "
@@ -20,7 +20,6 @@ def _refuse(*_: Any, **__: Any) -> NoReturn:
 
 
 class _ReadOnlyTensor(paddle.Tensor):
-    __slots__ = ()
     set_value = __setitem__ = _refuse
 
 
@@ -31,9 +30,7 @@ for _name in dir(paddle.Tensor):
 
 @traceable
 def _read_only(tensor: Tensor) -> Tensor:
-    if type(tensor) is paddle.Tensor:
-        tensor.__class__ = _ReadOnlyTensor
-    return tensor
+    return as_subclass(tensor, _ReadOnlyTensor) if isinstance(tensor, paddle.Tensor) else tensor
 
 
 def computed_weight(compute: Callable[[Any], Tensor]) -> Any:

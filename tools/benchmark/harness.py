@@ -81,7 +81,7 @@ def draw(inputs: samples.Inputs) -> dict[str, torch.Tensor]:
 
 def kernel_of(form: str, **arguments: Any) -> Kernel:
     """`kernel_for`, on Paddle tensors."""
-    given = {
+    given: dict[str, Any] = {
         name: (value.shape, dtype_name(value)) if isinstance(value, paddle.Tensor) else value
         for name, value in arguments.items()
         if value is not None and name not in ("wanted", "input_grad")

@@ -71,7 +71,7 @@ def measure_suites(names: Sequence[str]) -> list[Result]:
             listed = "  ".join(f"{name} {time:.1f}" for name, time in times.items())
             listed += "".join(f"  {n} {b / 2**20:.0f} MiB" for n, b in case.peak_bytes.items())
             print(
-                f"{suite} {case.shape}: {results[-1].speed_up():.2f} of the floor's speed  {listed}",
+                f"{suite} {case.shape}: {results[-1].speed_up():.2f} vs the floor  {listed}",
                 flush=True,
             )
     return results

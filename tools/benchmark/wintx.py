@@ -12,6 +12,7 @@ from benchmark.harness import Case, Sample, kernel_of, normal, to_paddle, to_tor
 from paddle_ext import ops, quant
 from paddle_ext.check import families, reference, samples
 from paddle_ext.formats import FORMATS, INT2, INT25
+from paddle_ext.formats.two_bit import Packed
 
 METHODS = (INT2.algo, INT25.algo)
 ROWS = [1, 16, 64, 128, 512, 1024, 1536, 2048, 8192, 20000]
@@ -51,7 +52,7 @@ class Layer:
     def __init__(self, k: int, n: int, method: str) -> None:
         self.k, self.n, self.method = k, n, method
         self.weight = to_paddle(normal(k, n) / 50)
-        self.packed = FORMATS[method].pack(self.weight)
+        self.packed = Packed(*quant.winx_zip(self.weight, method))
         self.decoded = ops.winx_unzip(*self.packed, method)
         self.dense = to_torch(self.decoded)
         self.tensors = {

@@ -49,6 +49,7 @@ class Linear(Family):
 
     def run(self, x: Tensor, weight: Tensor, bias: Tensor, dy: Tensor) -> list[Tensor]:
         options = {"transpose_weight": self.transposed, "allow_tf32": self.tf32}
+        options = {name: value for name, value in options.items() if value is not False}
         grads = self.ops.linear_v2_grad(x, weight, bias, dy, **options, wanted=self.wanted)
         return [self.ops.linear_v2(x, weight, bias, **options), *grads]
 
