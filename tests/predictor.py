@@ -1,15 +1,41 @@
 """Runs exported programs as a server would: in a new process, with the default Config."""
 
+import functools
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
 import numpy as np
+import paddle
+
+
+@functools.cache
+def onednn_works():
+    """A Paddle that was cut down for size may have only a stub of oneDNN, which crashes."""
+    with tempfile.TemporaryDirectory() as folder:
+        x = np.ones((1, 1, 1, 1), "float32")
+        spec = paddle.static.InputSpec.from_numpy(x)
+        paddle.jit.save(paddle.nn.Conv2D(1, 1, 1), f"{folder}/conv", [spec])
+        try:
+            _serve({f"{folder}/conv": [x]}, "cpu", "predictor")
+        except subprocess.CalledProcessError as error:
+            if error.returncode > 0:  # It was not a signal that ended the process.
+                raise
+            warnings.warn("oneDNN crashes here, so the predictor runs without it", stacklevel=1)
+            return False
+    return True
 
 
 def serve(inputs, device="cpu", loader="predictor"):
     """`inputs` has, by each program's path less its suffix, its list of arrays."""
+    if (device, loader) == ("cpu", "predictor") and not onednn_works():
+        loader = "predictor without oneDNN"
+    return _serve(inputs, device, loader)
+
+
+def _serve(inputs, device, loader):
     with tempfile.TemporaryDirectory() as folder:
         for index, arrays in enumerate(inputs.values()):
             np.savez(f"{folder}/{index}.npz", *arrays)
@@ -18,10 +44,12 @@ def serve(inputs, device="cpu", loader="predictor"):
         return {prefix: np.load(f"{folder}/{i}.npy") for i, prefix in enumerate(inputs)}
 
 
-def _predict(prefix, arrays, device):
+def _predict(prefix, arrays, device, onednn=True):
     graph = next(p for p in (f"{prefix}.json", f"{prefix}.pdmodel") if Path(p).exists())
     config = paddle.inference.Config(graph, f"{prefix}.pdiparams")
     config.disable_glog_info()
+    if not onednn:
+        config.disable_mkldnn()
     if device == "gpu":
         config.enable_use_gpu(64, 0)
     predictor = paddle.inference.create_predictor(config)
@@ -38,14 +66,13 @@ def _jit_load(prefix, arrays, device):
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[1]))
-    import paddle
-
     import paddle_ext
 
     folder, device, loader, *prefixes = sys.argv[1:]
     paddle.set_device(device)
     paddle_ext.load()
     for index, prefix in enumerate(prefixes):
-        run = _predict if loader == "predictor" else _jit_load
+        predict = functools.partial(_predict, onednn=loader == "predictor")
+        run = predict if loader.startswith("predictor") else _jit_load
         out = run(prefix, list(np.load(f"{folder}/{index}.npz").values()), device)
         np.save(f"{folder}/{index}.npy", out)

@@ -50,6 +50,11 @@ class OpTest(unittest.TestCase):
         if not self.has_builtins:
             self.skipTest("this Paddle has no built-ins for this GPU")
 
+    def need_strided_views(self):
+        self.need_builtins()
+        if not paddle.get_flags("FLAGS_use_stride_kernel")["FLAGS_use_stride_kernel"]:
+            self.skipTest("this Paddle's strided views are switched off")
+
     def search(self, test, **strategies):
         """Runs `test` on drawn arguments: the same ones each time, for one test and seed."""
         settings = hypothesis.settings(

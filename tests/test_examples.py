@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 import pytest
 
+from paddle_ext._runtime.compat import builtins_work_on_gpu
 from paddle_ext.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[1]
@@ -68,7 +69,8 @@ def test_a_text_in_another_encoding_is_refused(finetune_lm, tmp_path):
 
 def test_the_click_through_model_gains_from_its_peers():
     command = [sys.executable, "-m", "examples.click_through", "--steps", "150"]
-    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    environment = os.environ | ({} if builtins_work_on_gpu() else {"CUDA_VISIBLE_DEVICES": ""})
+    output = subprocess.check_output(command, cwd=ROOT, text=True, env=environment)
     alone, with_peers = map(float, re.findall(r"log loss, .*: (.*)", output))
     assert with_peers < 0.9 * alone < 0.9 * np.log(2)
 

@@ -76,6 +76,12 @@ class TestParamGradAdd(OpTest):
         self.assert_refused(
             r"dweight has shape \[4, 4\]; it must be \[8, 4\]", add, x, dout, short, None, False
         )
-        self.need_builtins()
+
+    def test_a_strided_accumulator_is_refused(self):
+        self.need_strided_views()
+        add, (x, dout) = (
+            ops.linear_param_grad_add,
+            self.tensors(self.normal((5, 8)), self.normal((5, 4))),
+        )
         view = self.tensor(self.normal((4, 8))).transpose([1, 0])
         self.assert_refused("dweight is a strided view", add, x, dout, view)

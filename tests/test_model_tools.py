@@ -103,10 +103,14 @@ class Decorated(Steps):
         return self.lm_head(self.first(x))
 
 
+CALLED = {}  # Paddle 2.6 cannot translate a closure.
+
+
 def calling(model):
     def function(x):
-        return model(x)
+        return CALLED["model"](x)
 
+    CALLED["model"] = model
     return function
 
 

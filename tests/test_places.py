@@ -48,7 +48,7 @@ class TestPlacesOnGpu(FamilyTest):
                         self.assertTrue(all(t is None or t.place.is_gpu_place() for t in results))
 
     def test_every_mode_with_a_gradient(self):
-        x, weight, dy = self.normal((3, 8, 8))
+        x, weight, dy = self.normal((3, 8, 8), "float64")  # float32 may use TF32.
         for mode in (m for m in MODES if m != "static"):  # An executor moves its feed itself.
             linear = functional.linear
             if mode != "dygraph":

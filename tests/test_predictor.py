@@ -77,8 +77,8 @@ def test_our_layers_after_a_convolution(tool, tolerance, tmp_path):
     paddle.set_device("cpu")
     inputs, expected = {}, {}
     for name, model, shape in models():
-        if (name, tool) == ("ndhwc", with_adapters):
-            continue  # The adapters use Paddle's `add`, which oneDNN gets wrong in NDHWC programs.
+        if tool is with_adapters and name in ("ndhwc", "nhwc_head"):
+            continue  # The adapters use Paddle's `add`, which oneDNN gets wrong in these.
         prefix, x = (
             str(tmp_path / name),
             np.random.default_rng(0).normal(size=shape).astype("float32"),

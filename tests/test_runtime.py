@@ -45,7 +45,7 @@ class TestViews(RuntimeTest):
         self.check_layout(self.shifted)
 
     def test_broadcast_views(self):
-        self.need_builtins()
+        self.need_strided_views()
 
         def broadcast(array):
             first = self.tensor(array[:1])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import math
 from typing import Any
@@ -30,7 +31,7 @@ def _add_update(out: Tensor, x: Tensor, down: Tensor, up: Tensor, scaling: float
 @traceable
 def _fold(weight: Tensor, down: Tensor, up: Tensor, scaling: float, dtype: str) -> Tensor:
     weight, down, up = amp.cast("float64" if dtype == "float64" else "float32", weight, down, up)
-    with paddle.amp.auto_cast(False):
+    with paddle.amp.auto_cast(False) if compat.in_auto_cast() else contextlib.nullcontext():
         return amp.cast(dtype, weight + paddle.matmul(down, up) * scaling)[0]
 
 
