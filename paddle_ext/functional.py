@@ -10,17 +10,13 @@ import paddle
 from paddle_ext import ops
 from paddle_ext._runtime import amp
 from paddle_ext._runtime.compat import Tensor, cublas_allows_tf32, in_auto_cast, traceable
-from paddle_ext._runtime.dispatch import check_tensor
+from paddle_ext._runtime.dispatch import Op, check_tensor
 from paddle_ext.ops import norm, rank
 from paddle_ext.ops.linear import LINEAR
 
 __all__ = ["layer_norm", "linear", "rank_attention", "rms_norm", "weight_only_linear"]
 
 _run_linear = LINEAR.__call__  # Python calls a bound method faster than an object.
-_NORMS = {  # Without a residual, and with one.
-    "layer_norm": (norm.LAYER_NORM, norm.ADD_LAYER_NORM),
-    "rms_norm": (norm.RMS_NORM, norm.ADD_RMS_NORM),
-}
 _EPSILON = 1e-5
 
 
@@ -62,26 +58,26 @@ def _either(op: str, name: str, value: Any, alias: str, other: Any, default: Any
 
 
 def _normalize(
-    op: str,
+    op: Op,
     x: Tensor,
-    normalized_shape: Any,
-    parameters: dict[str, Tensor],
-    epsilon: float,
     residual: Tensor,
-    variant: str | None,
+    parameters: Sequence[Tensor],
+    attrs: tuple[float, int, str],
 ) -> Tensor | tuple[Tensor, Tensor]:
-    axis = _begin_norm_axis(op, x, normalized_shape)
-    flat = [_flat(op, name, parameter, x, axis) for name, parameter in parameters.items()]
-    if in_auto_cast() or any(getattr(p, "dtype", x.dtype) != x.dtype for p in flat):
-        x, residual, *flat = amp.cast_for_norm(x, residual, *flat)
-    inputs = [x] if residual is None else [x, residual]
-    if axis == 0:  # The whole of x is one row, and the kernels need an axis that counts the rows.
-        inputs = [paddle.unsqueeze(tensor, 0) for tensor in inputs]
-    attrs = (epsilon, axis or 1, norm.resolve_variant(variant))
-    outputs = _NORMS[op][len(inputs) - 1]((*inputs, *flat), attrs)[: len(inputs)]
-    if axis == 0:
-        outputs = [paddle.squeeze(tensor, 0) for tensor in outputs]
-    return outputs[0] if residual is None else tuple(outputs)
+    if attrs[1] == 0:  # All of x is one row, and the kernels need an axis that counts the rows.
+        x, residual = (t if t is None else paddle.unsqueeze(t, 0) for t in (x, residual))
+        result: Any = _normalize(op, x, residual, parameters, (attrs[0], 1, attrs[2]))
+        return result.squeeze(0) if residual is None else tuple(t.squeeze(0) for t in result)
+    if in_auto_cast():
+        x, residual, *parameters = amp.cast_for_norm(x, residual, *parameters)
+    inputs = (x,) if residual is None else (x, residual)
+    try:
+        outputs = op((*inputs, *parameters), attrs)
+    except ValueError:  # Comparing the dtypes beforehand would add half to a small call's time.
+        outputs = None
+    if outputs is None:
+        outputs = op((*inputs, *amp.cast_for_norm(x, None, *parameters)[2:]), attrs)
+    return outputs[0] if residual is None else tuple(outputs[:2])
 
 
 @traceable
@@ -106,8 +102,13 @@ def layer_norm(
         x = _either("layer_norm", "x", x, "input", input)
     if eps is not None:
         epsilon = _either("layer_norm", "epsilon", epsilon, "eps", eps, _EPSILON)
-    parameters = {"weight": weight, "bias": bias}
-    return _normalize("layer_norm", x, normalized_shape, parameters, epsilon, residual, variant)
+    axis = _begin_norm_axis("layer_norm", x, normalized_shape)
+    weight = _flat("layer_norm", "weight", weight, x, axis)
+    bias = _flat("layer_norm", "bias", bias, x, axis)
+    op = norm.LAYER_NORM if residual is None else norm.ADD_LAYER_NORM
+    return _normalize(
+        op, x, residual, (weight, bias), (epsilon, axis, norm.resolve_variant(variant))
+    )
 
 
 @traceable
@@ -128,8 +129,10 @@ def rms_norm(
         x = _either("rms_norm", "x", x, "input", input)
     if eps is not None:
         epsilon = _either("rms_norm", "epsilon", epsilon, "eps", eps, _EPSILON)
-    parameters = {"weight": weight}
-    return _normalize("rms_norm", x, normalized_shape, parameters, epsilon, residual, variant)
+    axis = _begin_norm_axis("rms_norm", x, normalized_shape)
+    weight = _flat("rms_norm", "weight", weight, x, axis)
+    op = norm.RMS_NORM if residual is None else norm.ADD_RMS_NORM
+    return _normalize(op, x, residual, (weight,), (epsilon, axis, norm.resolve_variant(variant)))
 
 
 @traceable

@@ -18,6 +18,11 @@ ROOT = Path(__file__).parents[1]
 TEXT = "Première ligne.\n第二行。\nทดสอบ 🙂\n"
 
 
+def where_paddle_runs():
+    """An environment that hides a GPU for which Paddle has no code."""
+    return os.environ | ({} if builtins_work_on_gpu() else {"CUDA_VISIBLE_DEVICES": ""})
+
+
 @pytest.fixture
 def finetune_lm(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
@@ -69,8 +74,7 @@ def test_a_text_in_another_encoding_is_refused(finetune_lm, tmp_path):
 
 def test_the_click_through_model_gains_from_its_peers():
     command = [sys.executable, "-m", "examples.click_through", "--steps", "150"]
-    environment = os.environ | ({} if builtins_work_on_gpu() else {"CUDA_VISIBLE_DEVICES": ""})
-    output = subprocess.check_output(command, cwd=ROOT, text=True, env=environment)
+    output = subprocess.check_output(command, cwd=ROOT, text=True, env=where_paddle_runs())
     alone, with_peers = map(float, re.findall(r"log loss, .*: (.*)", output))
     assert with_peers < 0.9 * alone < 0.9 * np.log(2)
 
@@ -83,3 +87,12 @@ def test_the_served_experts_are_the_layer():
     rows = re.findall(r"same as the layer: (\w+); correlation with float: (.*)", output)
     assert [same for same, _ in rows] == ["True"] * 3
     assert float(rows[-1][1]) > 0.8
+
+
+def test_the_readmes_snippet_runs_as_pasted():
+    snippet = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
+    command = [sys.executable, "-c", snippet]
+    output = subprocess.check_output(command, cwd=ROOT, text=True, env=where_paddle_runs())
+    assert "2 layers replaced" in output
+    assert 0 < float(re.findall(r"change: (.*)", output)[0]) < 0.02
+    assert re.search(r"gradient: .*\[4, 10\]", output)

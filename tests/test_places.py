@@ -24,6 +24,10 @@ class Rows(paddle.io.Dataset):
         return self.x[index], np.tanh(self.x[index, :7])
 
 
+def project(x, weight):
+    return functional.linear(x, weight)
+
+
 @needs_gpu
 class TestPlacesOnGpu(FamilyTest):
     device = "gpu"
@@ -52,7 +56,7 @@ class TestPlacesOnGpu(FamilyTest):
         for mode in (m for m in MODES if m != "static"):  # An executor moves its feed itself.
             linear = functional.linear
             if mode != "dygraph":
-                linear = to_static(lambda x, w: functional.linear(x, w), full_graph=mode != "sot")
+                linear = to_static(project, full_graph=mode != "sot")
             for place in self.host_places():
                 leaf = self.tensor(weight, trainable=True)
                 out = linear(to_tensor(x, place), leaf)

@@ -71,7 +71,7 @@ def model_calls(width: int, tokens: int) -> Iterator[Pair]:
 def print_rows(pairs: Iterator[Pair]) -> None:
     for name, *calls in pairs:
         ours, theirs = least_times(*calls)
-        print(f"| {name} | **{ours / theirs:.2f}** | {ours:.1f} | {theirs:.1f} |", flush=True)
+        print(f"| {name} | {theirs / ours:.2f} | {ours:.1f} | {theirs:.1f} |", flush=True)
 
 
 def main() -> None:
@@ -79,7 +79,7 @@ def main() -> None:
     print(
         f"Paddle {paddle.__version__}, {paddle_ext.build_info()['threads']} threads for our ops\n"
     )
-    print("| Call | ours / Paddle | ours, us | Paddle, us |\n| --- | --: | --: | --: |")
+    print("| Call | Speed-up | ours, us | Paddle, us |\n| --- | --: | --: | --: |")
     with paddle.no_grad():
         print_rows(tiny_calls())
     for width, tokens in [(64, 16), (256, 128)]:
