@@ -9,6 +9,7 @@ import argparse
 import copy
 import math
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +90,14 @@ def make_twin(plain: Layer, ours: Layer) -> None:
             make_twin(twin, child)
 
 
+def with_fp8_gradient(model: Layer) -> Layer:
+    model = copy.deepcopy(model)
+    for layer in model.sublayers():
+        if isinstance(layer, paddle_ext.nn.WeightOnlyLinear):
+            layer.grad_precision = "fp8"
+    return model
+
+
 def fine_tune(model: Layer, windows: list[Tensor], steps: int, rate: float) -> list[float]:
     optimizer = paddle.optimizer.Adam(
         rate, parameters=[p for p in model.parameters() if p.trainable]
@@ -104,10 +113,15 @@ def fine_tune(model: Layer, windows: list[Tensor], steps: int, rate: float) -> l
 
 
 @paddle.no_grad()
-def generate(model: Layer, ids: list[int], count: int) -> list[int]:
-    for _ in tqdm(range(count), "generating"):
-        ids = [*ids, int(model(paddle.to_tensor(ids))[-1].argmax())]
-    return ids
+def generate(model: Layer, prompt: list[int], count: int) -> tuple[list[int], float]:
+    """The likeliest `count` tokens after the prompt, and how many it makes a second."""
+    cache: llama.Cache = {}
+    if len(prompt) > 1:
+        model(paddle.to_tensor(prompt[:-1]), cache)
+    ids, start = list(prompt), time.perf_counter()
+    for _ in tqdm(range(count), "generating", leave=False):
+        ids.append(int(model(paddle.to_tensor(ids[-1:]), cache)[-1].argmax()))
+    return ids, count / (time.perf_counter() - start)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -125,25 +139,31 @@ def run(options: argparse.Namespace) -> None:
     starts = range(0, len(ids) - 1, options.window)
     windows = [paddle.to_tensor(ids[start : start + options.window + 1]) for start in starts]
 
+    prompt = tokenizer.encode(options.prompt).ids or ids[:16]
+
     plain = model = llama.load(folder)
-    print(f"{len(ids)} tokens\n{'weights':10} {'MiB':>8} {'perplexity':>11}")
+    print(
+        f"{len(ids)} tokens\n{'weights':10} {'MiB':>8} {'perplexity':>11} {'tokens a second':>16}"
+    )
     for choice in ["float32", *options.algos]:
         model = plain if choice == "float32" else quantized(plain, choice)
-        print(f"{choice:10} {mebibytes(model):8.1f} {perplexity(model, windows):11.3f}", flush=True)
+        quality, speed = perplexity(model, windows), generate(model, prompt, options.new_tokens)[1]
+        print(f"{choice:10} {mebibytes(model):8.1f} {quality:11.3f} {speed:16.1f}", flush=True)
 
     paddle_ext.add_lora(model, options.rank)
     make_twin(plain, model)
-    curves = [fine_tune(each, windows, options.steps, options.rate) for each in (model, plain)]
-    print(
-        f"\nstep  loss on {options.algos[-1]}, and on its dequantized weights with Paddle's layers"
-    )
-    for step, (ours, theirs) in enumerate(zip(*curves, strict=True), 1):
-        print(f"{step:4} {ours:8.4f} {theirs:8.4f}")
+    trained = {options.algos[-1]: model, "dequantized": plain}
+    if options.fp8:
+        trained["fp8 gradient"] = with_fp8_gradient(model)
+    curves = [fine_tune(each, windows, options.steps, options.rate) for each in trained.values()]
+    print("\nThe loss. The dequantized weights are in Paddle's own layers.")
+    print("step", *(f"{name:>12}" for name in trained))
+    for step, losses in enumerate(zip(*curves, strict=True), 1):
+        print(f"{step:4}", *(f"{loss:12.4f}" for loss in losses))
     if options.save:
         paddle_ext.save_lora(model, options.save)
     print(f"\nperplexity on the same text after fine-tuning: {perplexity(model, windows):.3f}\n")
-    prompt = tokenizer.encode(options.prompt).ids or ids[:16]
-    print(tokenizer.decode(generate(model, prompt, options.new_tokens)))
+    print(tokenizer.decode(generate(model, prompt, options.new_tokens)[0]))
 
 
 def positive(text: str) -> int:
@@ -165,12 +185,15 @@ def main(argv: list[str] | None = None) -> None:
     add("--steps", type=positive, default=40, help="of fine-tuning")
     add("--rank", type=positive, default=8, help="of the adapters")
     add("--rate", type=float, default=1e-3, help="Adam's learning rate")
+    add("--fp8", action="store_true", help="fine-tune once more, with an 8-bit gradient")
     add("--save", type=Path, help="a file for the adapters")
     add("--prompt", default="", help="if empty, the start of the text")
     add("--new-tokens", type=positive, default=32, help="how many to generate")
     options = parser.parse_args(argv)
     if options.save and not options.save.parent.is_dir():
         parser.error(f"--save is {options.save}; its folder must exist")
+    if options.fp8 and options.algos[-1].startswith("int2"):
+        parser.error(f"the last of --algos is {options.algos[-1]}; --fp8 needs int8 or int4")
     try:
         run(options)
     except (ValueError, OSError) as error:

@@ -12,6 +12,9 @@ from paddle import Tensor, nn
 
 from paddle_ext.checkpoint import Checkpoint
 
+Cache = dict[nn.Layer, tuple[Tensor, Tensor]]
+"""Each attention layer's keys and values, for the tokens so far."""
+
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
     return nn.Linear(inputs, outputs, nn.initializer.Constant(), bias_attr=False)
@@ -34,7 +37,7 @@ class Attention(nn.Layer):
         self.q_proj, self.o_proj = linear(width, width), linear(width, width)
         self.k_proj, self.v_proj = (linear(width, self.groups * self.head_size) for _ in "kv")
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, cache: Cache) -> Tensor:
         def heads(y: Tensor) -> Tensor:  # [groups, heads of a group, tokens, head_size]
             return y.reshape([len(x), self.groups, -1, self.head_size]).transpose([1, 2, 0, 3])
 
@@ -47,6 +50,9 @@ class Attention(nn.Layer):
             rotate(heads(self.k_proj(x))),
             heads(self.v_proj(x)),
         )
+        if self in cache:
+            k, v = (paddle.concat(pair, 2) for pair in zip(cache[self], (k, v), strict=True))
+        cache[self] = k, v
         scores = paddle.matmul(q, k, transpose_y=True) * self.head_size**-0.5 + mask
         return self.o_proj((nn.functional.softmax(scores) @ v).transpose([2, 0, 1, 3]).flatten(1))
 
@@ -68,8 +74,8 @@ class Block(nn.Layer):
         self.input_layernorm, self.self_attn = RMSNorm(config), Attention(config)
         self.post_attention_layernorm, self.mlp = RMSNorm(config), Mlp(config)
 
-    def forward(self, x: Tensor, *positions: Tensor) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), *positions)
+    def forward(self, x: Tensor, *positions: Tensor, cache: Cache) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), *positions, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -85,16 +91,22 @@ class Llama(nn.Layer):
         self.model.layers = nn.LayerList([Block(config) for _ in range(config.num_hidden_layers)])
         self.model.norm = RMSNorm(config)
 
-    def forward(self, ids: Tensor) -> Tensor:
-        half = self.config.hidden_size // self.config.num_attention_heads // 2
-        angles = np.outer(
-            range(len(ids)), np.tile(self.config.rope_theta ** (-np.arange(half) / half), 2)
+    def forward(self, ids: Tensor, cache: Cache | None = None) -> Tensor:
+        """With a `cache`, which it extends, the ids follow the tokens that the cache holds."""
+        cache = {} if cache is None else cache
+        start = next(iter(cache.values()))[0].shape[2] if cache else 0
+        end, half = (
+            start + len(ids),
+            self.config.hidden_size // self.config.num_attention_heads // 2,
         )
-        mask = np.triu(np.full((len(ids), len(ids)), -np.inf), 1)
+        angles = np.outer(
+            range(start, end), np.tile(self.config.rope_theta ** (-np.arange(half) / half), 2)
+        )
+        mask = np.triu(np.full((len(ids), end), -np.inf), start + 1)
         positions = [paddle.to_tensor(a, "float32") for a in (np.cos(angles), np.sin(angles), mask)]
         x = self.model.embed_tokens(ids)
         for block in self.model.layers:
-            x = block(x, *positions)
+            x = block(x, *positions, cache=cache)
         return paddle.matmul(self.model.norm(x), self.model.embed_tokens.weight, transpose_y=True)
 
 

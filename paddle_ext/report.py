@@ -36,6 +36,8 @@ _DEFAULTS = {
     "group_size": -1,
     "max_rank": 3,
     "max_size": 0,
+    "scaling": 1.0,
+    "dropout": 0.0,
 }
 
 
@@ -77,6 +79,7 @@ def kernel_for(op: str, *, gpu: Gpu | None = None, **arguments: Any) -> Kernel:
     inputs: Sequence[Any] = [arguments.pop(name.partition("@")[0], None) for name in found.inputs]
     names = [name for name in found.attrs if not name.endswith("_bits")]
     defaults = _DEFAULTS | ({"quant_method": "weight_only_int8"} if op == "moe_expert_ffn" else {})
+    defaults["fp8_grad"] = "_fp8" in op
     attrs = tuple(arguments.pop(name, defaults.get(name, False)) for name in names)
     if arguments:
         raise TypeError(f"{op} has no argument {next(iter(arguments))!r}")

@@ -1,14 +1,18 @@
 """The cases of paddle_ext.check.families that drive the tests that hold for all ops."""
 
+import itertools
+
 from hypothesis import strategies as st
 from support import HALVES
 
 from paddle_ext.check import families
 from paddle_ext.check.families import (
     Experts,
+    Fp8Grad,
     FusedNorm,
     LayerNorm,
     Linear,
+    Lora,
     Packing,
     PaddedLayer,
     ParamGradAdd,
@@ -23,6 +27,14 @@ from paddle_ext.check.families import (
 
 FEW_SMS = 4
 """The variants are planned for so few SMs, which lets small cases reach large ones' kernels."""
+
+
+TILE_ROWS = (15, 31, 50, 90, 120, 140, 156, 190, 220, 250)
+"""A ragged number of rows for each of Hopper's tiles."""
+
+# (rows, k, n) for both direct kernels, for stream-K, and for a cluster.
+FEW_ROWS_AND_SPLITS = [(3, 448, 80), (8, 2112, 48), (7, 1344, 656), (5, 448, 1040)]
+FEW_ROWS_AND_SPLITS += [(9, 3136, 48), (11, 3136, 400), (120, 3136, 240), (120, 192, 3152)]
 
 
 def _variants():
@@ -60,17 +72,23 @@ def _variants():
     yield RankAttention(rows=331, d=124, c=68, max_rank=2, tf32=True)
 
     int4 = {"weight_dtype": "int4", "dtype": "bfloat16"}
-    for rows, options in [
-        (15, {"group_size": 128}),
-        (31, int4),
-        (50, {"group_size": 64}),
-        (120, {"group_size": 128, **int4}),
-        (170, {}),
-        (250, {"group_size": 64, **int4}),
-        (261, {"group_size": 128}),
-    ]:
-        yield WeightOnly(rows=rows, k=448, n=400, **options)
-    yield WeightOnly(rows=3, k=3136, n=48, **int4)  # Split along the depth.
+    layouts = [{"group_size": 128}, int4, {"group_size": 64}, {"group_size": 128, **int4}, {}]
+    for rows, options in zip([*TILE_ROWS, 261], itertools.cycle(layouts)):
+        yield WeightOnly(rows=rows, k=1344, n=656, **options)
+    for (rows, k, n), options in zip(FEW_ROWS_AND_SPLITS, itertools.cycle(layouts[:2])):
+        yield WeightOnly(rows=rows, k=k, n=n, **options)
+
+    yield Fp8Grad(k=128, n=48, group_size=64, **int4)
+    yield Fp8Grad(rows=2100, k=2112, n=400, group_size=128)
+    yield Fp8Grad(rows=2100, k=2112, n=400, **int4)
+
+    yield Lora(rows=131, k=1100, n=530, dtype="bfloat16", autograd=True)
+    yield Lora(rows=77, k=520, n=72, rank=16, algo=None, dropout=0.25, autograd=True)
+    yield Lora(
+        rows=41, k=99, n=23, rank=20, algo=None, dtype="float64", dropout=0.25, autograd=True
+    )
+    yield Lora(rows=3, k=3136, rank=40, algo="weight_only_int2", dtype="float32", autograd=True)
+    yield Lora(rows=300, k=192, n=144, algo="weight_only_int8", adapter_dtype="float16")
 
     yield Packing(algo="weight_only_int4", group_size=128, through_arch70=True)
 
@@ -82,8 +100,8 @@ def _variants():
 
     yield WintxLinear(n=77, method="weight_only_int2.5")
     for method, dtypes in [("weight_only_int2", HALVES), ("weight_only_int2.5", HALVES[::-1])]:
-        for index, rows in enumerate([15, 31, 50, 120, 170, 250]):
-            yield WintxLinear(rows=rows, k=448, n=400, method=method, dtype=dtypes[index % 2])
+        for index, rows in enumerate([5, 15, 31, 50, 120, 156, 250]):
+            yield WintxLinear(rows=rows, k=448, n=976, method=method, dtype=dtypes[index % 2])
     yield WintxLinear(rows=3, k=3136, n=48)  # Split along the depth.
 
     for algo, dtypes in [("weight_only_int4", HALVES), ("weight_only_int8", HALVES[::-1])]:
@@ -123,7 +141,7 @@ def _large():
         yield RankAttention(d=8, c=4096, tf32=tf32, **one), "rows", 2**20 + 8, 90
     yield RankAttention(d=4096, c=8, **one), "rows", 2**20 + 8, 90
 
-    for rows, arch in [*((m, 90) for m in (16, 31, 50, 120, 170, 250)), (16, 80), (50, 80)]:
+    for rows, arch in [*((m, 90) for m in (6, *TILE_ROWS)), (16, 80), (50, 80)]:
         yield WeightOnly(rows=rows, k=4096, n=32), "n", 2**20 + 32, arch
     yield WeightOnly(rows=257, k=4096, n=32), "n", 2**20 + 32, 80
     yield WeightOnly(rows=6, k=4096, n=6160), "rows", 2**20 + 6, 90
@@ -136,15 +154,22 @@ def _large():
 
     yield Zip(k=128, n=4096), "k", 2**20 + 128, 90
 
-    for method, arch in [("weight_only_int2", 90), ("weight_only_int2.5", 80)]:
-        yield WintxLinear(rows=6, k=256, n=4112, method=method), "k", 2**23 + 256, arch
-    yield WintxLinear(rows=6, k=4096, n=48), "rows", 2**20 + 6, 90
+    for rows, bits, arch in [(6, "2", 90), (12, "2.5", 90), (20, "2", 90), (6, "2.5", 80)]:
+        case = WintxLinear(rows=rows, k=256, n=4112, method=f"weight_only_int{bits}")
+        yield case, "k", 2**23 + 256, arch
+    yield WintxLinear(rows=18, k=4096, n=48), "rows", 2**20 + 18, 90
+
+    yield Fp8Grad(rows=6, k=64, n=4096), "rows", 2**20 + 6, 90
+    yield Fp8Grad(rows=4096, k=2112, n=4096, weight_dtype="int4"), "rows", 2**20 + 4096, 90
+
+    for rank, algo in [(8, "weight_only_int4"), (20, None)]:
+        yield Lora(rows=18, k=4096, rank=rank, algo=algo), "rows", 2**20 + 18, 90
 
     for algo, arch in [("weight_only_int4", 90), ("weight_only_int8", 80)]:
         yield WeightOnlyExperts(rows=6, hidden=4096, algo=algo), "rows", 2**20 + 6, arch
 
     for k in (4100, 4104):
-        yield PaddedLayer(rows=6, k=k, dtype="bfloat16"), "rows", 2**20 + 6, 90
+        yield PaddedLayer(rows=18, k=k, dtype="bfloat16"), "rows", 2**20 + 18, 90
 
 
 def of_kind(kind, cases):

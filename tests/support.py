@@ -12,6 +12,7 @@ import paddle
 
 from paddle_ext._runtime.compat import builtins_work_on_gpu, has_gpu
 from paddle_ext._runtime.loading import native
+from paddle_ext.check import reference
 from paddle_ext.check.arrays import error_in_tolerances, to_array, to_tensor
 from paddle_ext.check.families import base
 
@@ -180,6 +181,14 @@ def also_as_sm80(case):
 def also_as_sm86(case):
     """The same with 99 KiB of shared memory, as sm_86, sm_89 and sm_120 have."""
     return _add_class(case, "AsSm86", device="gpu", arch_limit=86, shared_limit=99 * 1024)
+
+
+def forward_weight(x, packed, scale, bits, group=-1):
+    """The int8 or int4 weight by which a forward multiplies x: rounded, or for few rows not."""
+    rounds = base.rounds_weights(f"weight_only_int{bits}", np.prod(x.shape[:-1]), scale.shape[-1])
+    return reference.weight_dequantize(
+        packed, scale if rounds else scale.astype("float64"), bits, group
+    )
 
 
 def subsets(items):

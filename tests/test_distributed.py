@@ -75,7 +75,7 @@ class TestShards(OpTest):
                 layer = nn.WeightOnlyLinear.from_weight(
                     weight, bias, f"weight_only_{algo}", group_size
                 )
-                x = self.normal((5, k), "bfloat16")
+                x = self.normal((17, k), "bfloat16")  # Fewer rows would skip the weights' rounding.
                 exact = reference.linear(x, layer.dequantized().numpy(), to_array(bias))
                 paddle.set_device(self.device)
                 yield layer.to(self.device), x, exact

@@ -131,5 +131,8 @@ class TestLargeCases(LargeTest):
                 shapes = [*shapes.values(), *(t.shape for t in outputs if t is not None)]
             self.assertGreater(max(map(math.prod, shapes)), 2**32, case)
             reached |= {name for call in calls for name in call.kernels(H100._replace(arch=arch))}
-        # That one is only chosen for at most 2^30 elements.
-        self.assertEqual(set(native().kernel_names()) - reached, {"cuBLASLt with a bias epilogue"})
+        # The first is only chosen for at most 2^30 elements. The others are chosen for one wave of
+        # blocks, and share their addressing with kernels that are reached.
+        small = {"cuBLASLt with a bias epilogue", "fused, direct, 16 channels"}
+        small.add("fused, wgmma, split in a cluster")
+        self.assertEqual(set(native().kernel_names()) - reached, small)

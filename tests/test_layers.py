@@ -14,7 +14,6 @@ from support import HALVES, MODES, OpTest, also_on_gpu, static_program, to_stati
 from test_amp import forced_amp
 
 from paddle_ext import functional, nn
-from paddle_ext._runtime.compat import builtins_work_on_gpu
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.check import samples
 from paddle_ext.check.arrays import to_array, to_tensor
@@ -57,7 +56,7 @@ class TestLayers(OpTest):
         return model.to(self.device)
 
     def stack(self, dtype="float32", half=None, lora=False):
-        """In one 16-bit dtype and without LoRA, it runs none of Paddle's own ops."""
+        """In one 16-bit dtype, it runs none of Paddle's own ops."""
 
         def make():
             weight, bias = (
@@ -157,7 +156,6 @@ class TestLayers(OpTest):
         self.check_to_static("float16", lora=False)
 
     def test_to_static_with_lora(self):
-        self.need_builtins()  # For the adapters' casts and sum.
         self.check_to_static("float32", lora=True)
 
     def test_an_eager_tensor_joins_to_static_and_is_refused_by_a_program(self):
@@ -232,9 +230,8 @@ class TestLayers(OpTest):
             "stack": (self.stack("float16"), {"x": x.astype("float16")}),
             "ranker": (self.build(Ranker), {"x": x, "table": table}),
         }
-        if self.device == "cpu" or builtins_work_on_gpu():
-            models["lora"] = self.stack(half="bfloat16", lora=True), {"x": x}
-        else:  # Paddle 2.6 ends a saved graph with a built-in that scales by 1.
+        models["lora"] = self.stack(half="bfloat16", lora=True), {"x": x}
+        if not self.has_builtins:  # Paddle 2.6 ends a saved graph with a built-in that scales by 1.
             no_scale = mock.patch("paddle.scale", lambda x, *_, **__: x)
             no_scale.start()
             self.addCleanup(no_scale.stop)

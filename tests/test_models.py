@@ -224,6 +224,7 @@ def test_a_failed_save_keeps_the_old_file(x, tmp_path, monkeypatch):
 def test_lora_trains_saves_and_merges(x, tmp_path):
     model = Model()
     paddle_ext.quantize(model, include="mlp.*", progress=False)
+    paddle_ext.patch(model)  # An adapted layer runs our GEMM, whose last bits are not Paddle's.
     fresh, start = copy.deepcopy(model), model(x).numpy()
     paddle_ext.add_lora(model, rank=4, alpha=8)
     np.testing.assert_array_equal(model(x), start)

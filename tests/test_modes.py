@@ -4,7 +4,15 @@ import itertools
 
 import numpy as np
 import paddle
-from support import MODES, OpTest, also_on_gpu, central_differences, static_program, subsets
+from support import (
+    MODES,
+    OpTest,
+    also_on_gpu,
+    central_differences,
+    forward_weight,
+    static_program,
+    subsets,
+)
 
 from paddle_ext import functional, ops, quant
 from paddle_ext.check import reference, samples
@@ -90,7 +98,8 @@ class TestModes(OpTest):
         def exact(x, packed, bias, scale, dy):
             weight = reference.weight_dequantize(packed, scale, 4, 64)
             x_grad, _, bias_grad = reference.linear_grad(x, weight, dy)
-            return reference.linear(x, weight, bias), [x_grad, None, bias_grad, None]
+            out = reference.linear(x, forward_weight(x, packed, scale, 4, 64), bias)
+            return out, [x_grad, None, bias_grad, None]
 
         arrays = [self.normal((5, 128), "float16"), self.rng.integers(-128, 128, (16, 128), "int8")]
         arrays += [self.normal(32, "float16"), self.normal((2, 32), "float16")]

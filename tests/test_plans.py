@@ -90,15 +90,17 @@ def weight_only(m, gpu=H100, bits=8, n=4096):
 
 
 def test_weight_only_products_are_fused_until_the_crossover():
-    for gpu, bits, last, fused in [
-        (H100, 4, 32768, "wgmma"),
-        (H100, 8, 32768, "wgmma"),
-        (A100, 4, 256, "mma.sync"),
-    ]:
-        assert weight_only(1, gpu, bits) == f"fused, {fused}, 16 tokens"
-        assert weight_only(last, gpu, bits).startswith(f"fused, {fused}")
-        assert weight_only(last + 1, gpu, bits) == "dequantize, cuBLASLt"
-    assert weight_only(20000, n=11008) == "fused, wgmma, 256 tokens"
+    for gpu, last, fused in [(H100, 32768, "wgmma"), (A100, 256, "mma.sync")]:
+        assert (
+            weight_only(1, gpu, 4, 2048)
+            == weight_only(8, gpu, 8, 2048)
+            == "fused, direct, 16 channels"
+        )
+        assert weight_only(9, gpu, 4) == f"fused, {fused}, 16 tokens"
+        assert weight_only(last, gpu, 4).startswith(f"fused, {fused}")
+        assert weight_only(last + 1, gpu, 4) == "dequantize, cuBLASLt"
+    assert weight_only(1, n=28672) == "fused, direct, 32 channels"
+    assert weight_only(20000, bits=4, n=11008) == "fused, wgmma, 256 tokens"
     assert weight_only(16, Gpu(120, 170, 99 * 1024)) == "fused, mma.sync, 16 tokens"
 
 
@@ -108,8 +110,9 @@ def test_2_bit_products_are_fused_until_the_crossover_in_a_bounded_workspace():
         tensors |= {"super_scale": ([n], "float16"), "quant_method": "weight_only_int2.5"}
         return kernel_for("wintx_linear", gpu=H100, **tensors)
 
-    assert kernel(1792, 8192, 7168).name.startswith("fused, wgmma")
-    assert kernel(1793, 8192, 7168).name == kernel(1, 64, 8).name == "dequantize, cuBLASLt"
+    assert kernel(16, 8192, 7168).name == "fused, gemv, 16 tokens"
+    assert kernel(1024, 8192, 7168).name.startswith("fused, wgmma")
+    assert kernel(20000, 8192, 7168).name == kernel(1, 64, 8).name == "dequantize, cuBLASLt"
     for m in (1, 100, 1500, 2048, 100_000):
         assert (
             max(

@@ -6,13 +6,15 @@ import pytest
 from paddle import nn
 from predictor import serve
 from release_data import randomized
-from support import static_program
+from support import PADDLE_3, static_program
 
 import paddle_ext
 from paddle_ext.formats import FORMATS
 
 # Paddle's own predictor adds the bias along the wrong axis in some channels-last programs.
 LAST = {"data_format": "NHWC", "bias_attr": False}
+# Paddle 2.6's does so after any NHWC convolution, also in a program that has none of our ops.
+BIASED = {"data_format": "NHWC"} if PADDLE_3 else LAST
 
 
 class Branches(nn.Layer):
@@ -43,15 +45,17 @@ def models():
     yield "conv1d", nn.Sequential(nn.Conv1D(3, 16, 3), nn.Linear(6, 4)), (2, 3, 8)
     yield "conv3d", nn.Sequential(nn.Conv3D(3, 16, 3), nn.Linear(2, 4)), (2, 3, 4, 4, 4)
     # With as many channels as columns, a wrong order of the axes still fits.
-    yield "nhwc", nn.Sequential(nn.Conv2D(3, 6, 3, data_format="NHWC"), nn.Linear(6, 4)), last
+    yield "nhwc", nn.Sequential(nn.Conv2D(3, 6, 3, **BIASED), nn.Linear(6, 4)), last
     yield "nlc", nn.Sequential(nn.Conv1D(3, 6, 3, data_format="NLC"), nn.Linear(6, 4)), (2, 8, 3)
+    # Paddle 2.6 permutes a 5-D result of any op that is not oneDNN's, such as its own `sin`.
+    linear = [nn.Linear(2, 4)] if PADDLE_3 else [nn.Linear(2, 4), nn.Flatten()]
     yield (
         "ndhwc",
-        nn.Sequential(nn.Conv3D(3, 2, 3, data_format="NDHWC", bias_attr=False), nn.Linear(2, 4)),
+        nn.Sequential(nn.Conv3D(3, 2, 3, data_format="NDHWC", bias_attr=False), *linear),
         (2, 4, 4, 4, 3),
     )
     head = nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4), nn.Flatten(), nn.Linear(144, 2)
-    yield "nhwc_head", nn.Sequential(nn.Conv2D(3, 16, 3, data_format="NHWC"), *head), last
+    yield "nhwc_head", nn.Sequential(nn.Conv2D(3, 16, 3, **BIASED), *head), last
     yield "branches", Branches(), last
 
 
@@ -77,8 +81,6 @@ def test_our_layers_after_a_convolution(tool, tolerance, tmp_path):
     paddle.set_device("cpu")
     inputs, expected = {}, {}
     for name, model, shape in models():
-        if tool is with_adapters and name in ("ndhwc", "nhwc_head"):
-            continue  # The adapters use Paddle's `add`, which oneDNN gets wrong in these.
         prefix, x = (
             str(tmp_path / name),
             np.random.default_rng(0).normal(size=shape).astype("float32"),

@@ -49,11 +49,13 @@ def test_a_quantized_file_with_adapters_warns_that_it_lacks_alpha(model):
     assert_is(model, "lora")
 
 
-@pytest.mark.parametrize("loader", ["predictor", "jit.load"])
+@pytest.mark.parametrize("loader", ["predictor", "predictor without oneDNN", "jit.load"])
 def test_exported_programs(loader):
     folder = DATA / ("paddle3" if PADDLE_3 else "paddle2")
     # That release padded with Paddle's `pad`, which corrupts memory under oneDNN.
-    names = [name for name in PROGRAMS if name != "padded" or loader == "jit.load"]
+    names = [name for name in PROGRAMS if name != "padded" or loader != "predictor"]
+    if loader == "predictor" and not PADDLE_3:  # Its oneDNN fails on any NHWC convolution's bias.
+        names.remove("nhwc")
     results = serve({str(folder / name): [program_input(name)] for name in names}, loader=loader)
     for name, out in zip(names, results.values(), strict=True):
         tolerance = 1e-5 if name in ("nchw", "nhwc") else BFLOAT16_STEP

@@ -1,10 +1,14 @@
 import itertools
 
+import ml_dtypes
 import numpy as np
-from support import HALVES, OpTest, also_as_sm80, also_on_gpu, needs_gpu
+import paddle
+from support import HALVES, OpTest, also_as_sm80, also_on_gpu, forward_weight, needs_gpu
 
 from paddle_ext import kernel_for, ops, quant
+from paddle_ext._runtime.loading import native
 from paddle_ext.check import reference
+from paddle_ext.check.arrays import to_array
 from paddle_ext.report import H100
 
 FORMATS = list(itertools.product(HALVES, (8, 4), (-1, 64, 128)))
@@ -25,18 +29,21 @@ class WeightOnlyTest(OpTest):
             inputs = self.tensors(x, packed, bias, scale)
             with self.subTest(x=x.shape, n=n, dtype=dtype, options=options):
                 out = ops.weight_only_linear(*inputs, *options)
-                self.assert_close(out, reference.linear(x, weight, bias), dtype)
+                few = np.prod(leading) <= 16  # Only then can it differ, and it is slow to make.
+                forward = forward_weight(x, packed, scale, bits, group) if few else weight
+                self.assert_close(out, reference.linear(x, forward, bias), dtype)
                 x_grad = ops.weight_only_linear_grad(*inputs, self.tensor(dy), *options)
                 self.assert_close(x_grad, reference.linear(dy, weight.T), dtype)
 
 
 def kernels(rows, k, n):
-    """The kernels of both directions on an H100."""
+    """The kernels of both directions on an H100, for int4."""
     for m in rows:
         tensors = {
             "x": ([m, k], "float16"),
-            "weight": ([n, k], "int8"),
+            "weight": ([n // 2, k], "int8"),
             "weight_scale": ([n], "float16"),
+            "weight_dtype": "int4",
         }
         yield "forward", kernel_for("weight_only_linear", gpu=H100, **tensors).name
         tensors["out_grad"] = ([m, n], "float16")
@@ -44,21 +51,23 @@ def kernels(rows, k, n):
 
 
 class TestEveryTile(WeightOnlyTest):
-    ROWS = (16, 31, 50, 120, 170, 250)
-    SIZES = ((ROWS, 192, 16784), (ROWS, 16832, 144))
+    ROWS = (15, 31, 50, 90, 120, 140, 156, 190, 220, 250)
+    SIZES = ((ROWS, 448, 16784), (ROWS, 16832, 464), (ROWS, 2112, 2064), (ROWS, 3136, 1040))
 
     def test_the_sizes_reach_every_tile(self):
         reached = {kernel for size in self.SIZES for kernel in kernels(*size)}
-        tiles = [f"fused, wgmma, {tokens} tokens" for tokens in (16, 32, 64, 128, 176, 256)]
-        self.assertEqual(reached, set(itertools.product(["forward", "backward"], tiles)))
+        tiles = [name for name in native().kernel_names() if name.startswith("fused, wgmma")]
+        self.assertEqual(len(tiles), 11)
+        self.assertEqual(set(itertools.product(["forward", "backward"], tiles)) - reached, set())
 
     @needs_gpu
     def test_every_tile_in_every_format_on_gpu(self):
         self.device = "gpu"
+        paddle.set_device(self.device)  # The reference rounds as the current device does.
         for size, layout in itertools.product(self.SIZES, FORMATS):
             self.compare(*size, *layout)
         self.compare([2040, 4100], 2112, 2192, "bfloat16", 4, 128)  # Several deep parts to a block.
-        self.compare([16385], 128, 80, "float16", 8, 64)  # Past the crossover.
+        self.compare([32769], 128, 80, "float16", 8, 64)  # Past the crossover.
 
 
 @also_on_gpu
@@ -86,6 +95,17 @@ class TestWeightOnly(WeightOnlyTest):
             self.compare([70], 576, 592, "bfloat16", 4, 128)
         else:
             self.compare([3, 1100], 4160, 6160, "bfloat16", 4, 128)
+
+    def test_weights_are_those_of_dequantize_to_the_bit(self):
+        """A row of the identity picks a row of the weight, from subnormal scales to the largest."""
+        for (dtype, bits, _), rows in itertools.product(FORMATS, (1, 24, 64)):
+            packed = self.rng.integers(-128, 128, (512 * bits // 8, 64), "int8")
+            most = np.array(ml_dtypes.finfo(dtype).max / 2**bits, dtype).view("uint16")
+            scale = self.rng.integers(0, most, 512, "uint16").view(dtype)
+            inputs = self.tensors(np.eye(rows, 64, dtype=dtype), packed, None, scale)
+            dense = reference.weight_dequantize(packed, scale, bits)
+            out = ops.weight_only_linear(*inputs, f"int{bits}")
+            np.testing.assert_array_equal(to_array(out), dense[:rows])
 
     def test_empty(self):
         for rows, k, n in [(0, 64, 16), (3, 0, 16), (3, 64, 0)]:

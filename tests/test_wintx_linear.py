@@ -6,6 +6,7 @@ from support import HALVES, MODES, OpTest, also_as_sm80, also_on_gpu
 from paddle_ext import ops
 from paddle_ext.check import reference, samples
 from paddle_ext.check.arrays import to_array
+from paddle_ext.check.families.base import rounds_weights
 
 INT2, INT25 = "weight_only_int2", "weight_only_int2.5"
 WEIGHTS = {INT2: samples.int2_weight, INT25: samples.int25_weight}
@@ -19,6 +20,12 @@ def int25_linear(x, zipped, local, code_scale, code_zp, scale, bias):
     return ops.wintx_linear(x, zipped, local, code_scale, code_zp, scale, INT25, bias=bias)
 
 
+def forward(x, weight, bias=None):
+    method = INT2 if weight[0].dtype == "uint8" else INT25
+    rounded = rounds_weights(method, np.prod(x.shape[:-1]), weight[0].shape[-1])
+    return reference.linear(x, reference.dequantize(method, weight, rounded), bias)
+
+
 @also_as_sm80
 @also_on_gpu
 class TestWintxLinear(OpTest):
@@ -30,14 +37,14 @@ class TestWintxLinear(OpTest):
                 x, dy, bias = (self.normal(shape, dtype) for shape in [(m, k), (m, n), n])
                 inputs = [self.tensor(x), *weight]
                 out = ops.wintx_linear(*inputs, method, bias=self.tensor(bias))
-                self.assert_close(out, reference.linear(x, dense, bias), dtype)
+                self.assert_close(out, forward(x, arrays, bias), dtype)
                 x_grad = ops.wintx_linear_grad(*inputs, self.tensor(dy), method)
                 self.assert_close(x_grad, reference.linear(dy, dense.T), dtype)
 
     def test_odd_group_counts_and_ragged_columns(self):
         sizes = [(64, 16), (192, 144), (448, 272), (1024, 48), (128, 67), (64, 8)]
         for (k, n), method, dtype in itertools.product(sizes, WEIGHTS, HALVES):
-            self.check([1, 17, 70], k, n, method, dtype)
+            self.check([1, 8, 9, 17, 70], k, n, method, dtype)
 
     def test_every_tile_at_its_edges(self):
         rows = [15, 16, 31, 33, 64, 127, 129, 175, 255, 257, 350, 511, 1020]
@@ -68,7 +75,7 @@ class TestWintxLinear(OpTest):
         arrays[1][:], arrays[3][:], arrays[4][:] = 0x1F, 0, 200
         x = self.normal((3, 64), "float16", spread=1e-3)
         out = ops.wintx_linear(*self.tensors(x, *arrays), INT2)
-        self.assert_close(out, reference.linear(x, reference.unzip(*arrays)))
+        self.assert_close(out, forward(x, arrays))
 
     def test_autograd_in_every_mode(self):
         for function, make in zip([int2_linear, int25_linear], WEIGHTS.values(), strict=True):
@@ -82,7 +89,7 @@ class TestWintxLinear(OpTest):
                     out, grads = self.differentiate(
                         mode, function, [x, *weight, given], trainable, dy
                     )
-                    self.assert_close(out, reference.linear(x, dense, given))
+                    self.assert_close(out, forward(x, weight, given))
                     exact = {0: x_grad, 6: bias_grad}
                     self.assert_all_close(
                         grads, [exact[i] if i in trainable else None for i in range(7)]
@@ -97,7 +104,7 @@ class TestWintxLinear(OpTest):
                 reference.unzip(*arrays),
             )
             inputs = self.tensors(x, *(a[None] for a in arrays))
-            self.assert_close(ops.wintx_linear(*inputs, INT2), reference.linear(x, dense))
+            self.assert_close(ops.wintx_linear(*inputs, INT2), forward(x, arrays))
             self.assert_close(
                 ops.wintx_linear_grad(*inputs, self.tensor(dy), INT2), reference.linear(dy, dense.T)
             )

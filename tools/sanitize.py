@@ -35,6 +35,7 @@ CPU_TESTS = [
         "winx_zip",
     ]
 ]
+PRINT_LIMIT = 20
 # Each tensor gets an allocation of its own. In Paddle's pool an overrun would land in a neighbour.
 UNPOOLED = {"FLAGS_use_system_allocator": "1"}
 # cuBLAS's kernels are watched too. Left out, they crash under racecheck, and initcheck takes their
@@ -55,6 +56,16 @@ def _find_compute_sanitizer() -> str:
     return path
 
 
+def is_clean(output: str) -> bool:
+    """Whether the tool reported nothing but races inside cuBLAS's kernels.
+
+    racecheck finds such races in some of those for Hopper, whose names start with `nvjet`.
+    """
+    summary = re.search(r"SUMMARY: (\d+) ", output)
+    in_cublas = re.findall(r"Race reported between \w+ access at nvjet_", output)
+    return bool(summary and int(summary[1]) == len(in_cublas) < PRINT_LIMIT)
+
+
 def on_gpu(tests: list[str], tools: list[str]) -> bool:
     import paddle_ext
     from paddle_ext.report import local_gpu
@@ -66,7 +77,7 @@ def on_gpu(tests: list[str], tools: list[str]) -> bool:
 
     def run(tool: str) -> bool:
         command = [sanitizer, "--tool", tool, *GPU_TOOLS[tool]]
-        command += ["--report-api-errors", "no", "--print-limit", "20", "--error-exitcode", "1"]
+        command += ["--report-api-errors", "no", "--print-limit", str(PRINT_LIMIT)]
         command += [*PYTEST, "--no-poison", *(tests or GPU_TESTS)]  # Poison would blind initcheck.
         result = subprocess.run(
             command,
@@ -75,7 +86,7 @@ def on_gpu(tests: list[str], tools: list[str]) -> bool:
             capture_output=True,
             text=True,
         )
-        clean = result.returncode == 0 and re.search(r"SUMMARY: 0 ", result.stdout) is not None
+        clean = result.returncode == 0 and is_clean(result.stdout)
         report = result.stdout.splitlines()[-2:] if clean else [result.stdout, result.stderr]
         print("\n".join([f"== {tool}: {'clean' if clean else 'FAILED'}", *report]), flush=True)
         return clean

@@ -82,7 +82,12 @@ struct Call {
   // Runs one kernel's argument struct on the call's device (see common/gpu.h).
   template <typename Args>
   void Execute(const Args& args) const {
-    if (!device->gpu()) return RunOnCpu(args);
+    device->gpu() ? Submit(args) : RunOnCpu(args);
+  }
+
+  // The same for a kernel that only a GPU has.
+  template <typename Args>
+  void Submit(const Args& args) const {
     device->Submit(Choose(args, *device->gpu()), [&]([[maybe_unused]] const Queue& queue) {
 #ifdef PADDLE_EXT_CUDA
       return Launch(args, queue);

@@ -45,6 +45,31 @@ struct Gemm {
   }
 };
 
+// The matrix left[m, rank] @ right[n, rank]^T. The rank is a multiple of 16, and 0 for none.
+struct LowRank {
+  const void *left, *right;
+  int64_t rank;
+
+  // The GEMM that writes it to out[m, n].
+  Gemm Into(Dtype dtype, int64_t m, int64_t n, void* out) const {
+    return {dtype, m, n, rank, {left, rank}, {right, rank, true}, out, n};
+  }
+};
+
+// out[m, n] = row_scales[m] * (a[m, k] @ b[n, k]^T) on e4m3 operands, for a GPU from sm_89 on. n
+// and k are multiples of 16.
+struct Fp8Gemm {
+  Dtype out_dtype;  // float16 or bfloat16.
+  int64_t m, n, k;
+  const void *a, *b;
+  const float *row_scales, *ones;  // cuBLASLt takes row scales only together with n column scales.
+  void* out;
+  int64_t out_stride;
+
+  // Whether cuBLASLt may have a kernel that scales the rows. Otherwise a second pass does that.
+  static bool ScalesRows(const Gpu& gpu) { return gpu.arch == 90; }
+};
+
 inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;
 
 inline const KernelName kCublasKernel{"cuBLASLt"};
@@ -56,5 +81,6 @@ inline Choice Choose(const Gemm& gemm, const Gpu&) {
 
 void RunOnCpu(const Gemm& gemm);
 Status Launch(const Gemm& gemm, const Queue& queue);
+Status Launch(const Fp8Gemm& gemm, const Queue& queue);
 
 }  // namespace paddle_ext

@@ -6,7 +6,7 @@
 
 #include "common/gemm.h"
 #include "common/launch.cuh"
-#include "common/numbers.h"
+#include "common/vector.cuh"
 
 namespace paddle_ext {
 namespace {
@@ -39,10 +39,10 @@ cublasComputeType_t ComputeType(const Gemm& gemm) {
   return tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
 }
 
-Status Describe(cublasLtMatrixLayout_t layout, Dtype dtype, const Operand& matrix, int64_t rows,
-                int64_t columns) {
+Status Describe(cublasLtMatrixLayout_t layout, cudaDataType type, const Operand& matrix,
+                int64_t rows, int64_t columns) {
   if (matrix.transposed) std::swap(rows, columns);
-  return ToStatus(cublasLtMatrixLayoutInit(layout, ToCuda(dtype), columns, rows, matrix.stride));
+  return ToStatus(cublasLtMatrixLayoutInit(layout, type, columns, rows, matrix.stride));
 }
 
 template <typename Value>
@@ -73,9 +73,27 @@ Status DescribeLimits(cublasLtMatmulPreference_t wish, const Gemm& gemm, int64_t
   return Set(wish, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, AlignmentOf(gemm.out));
 }
 
+// Operands in e4m3, in place of the GEMM's dtype. The scales are both there or both null.
+struct Fp8Operands {
+  const float *row_scales, *column_scales;
+};
+
+Status SetScales([[maybe_unused]] cublasLtMatmulDesc_t product, const Fp8Operands& fp8) {
+  if (!fp8.row_scales) return {};
+#if CUBLAS_VERSION >= 120900
+  for (const auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE}) {
+    RETURN_IF_ERROR(Set(product, mode, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F}));
+  }
+  RETURN_IF_ERROR(Set(product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, fp8.column_scales));
+  return Set(product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, fp8.row_scales);
+#else
+  return {"cuBLASLt scales rows from version 12.9 on", true};
+#endif
+}
+
 // With `onto_out`, the product is added to what out holds, and the bias is left alone.
 Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue,
-                int64_t workspace_bytes = kGemmWorkspaceBytes) {
+                int64_t workspace_bytes = kGemmWorkspaceBytes, const Fp8Operands* fp8 = nullptr) {
   cublasLtHandle_t handle;
   RETURN_IF_ERROR(GetHandle(&handle));
 
@@ -96,10 +114,14 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue,
     RETURN_IF_ERROR(Set(&product, CUBLASLT_MATMUL_DESC_BIAS_POINTER, gemm.depth_sums));
   }
 
+  if (fp8) RETURN_IF_ERROR(SetScales(&product, *fp8));
+
   cublasLtMatrixLayoutOpaque_t a, b, out;
-  RETURN_IF_ERROR(Describe(&a, gemm.dtype, gemm.a, gemm.m, gemm.k));
-  RETURN_IF_ERROR(Describe(&b, gemm.dtype, gemm.b, gemm.k, gemm.n));
-  RETURN_IF_ERROR(Describe(&out, gemm.out_dtype, {gemm.out, gemm.out_stride}, gemm.m, gemm.n));
+  const cudaDataType operands = fp8 ? CUDA_R_8F_E4M3 : ToCuda(gemm.dtype);
+  RETURN_IF_ERROR(Describe(&a, operands, gemm.a, gemm.m, gemm.k));
+  RETURN_IF_ERROR(Describe(&b, operands, gemm.b, gemm.k, gemm.n));
+  RETURN_IF_ERROR(
+      Describe(&out, ToCuda(gemm.out_dtype), {gemm.out, gemm.out_stride}, gemm.m, gemm.n));
 
   cublasLtMatmulPreferenceOpaque_t limits;
   RETURN_IF_ERROR(DescribeLimits(&limits, gemm, workspace_bytes));
@@ -169,7 +191,36 @@ Status MultiplyThenAddBias(const Gemm& gemm, const Queue& queue) {
   return {};
 }
 
+// Scales eight sums, which are in bf16 for its range, and leaves them in their place as T.
+template <typename T>
+struct ScaleRows {
+  Fp8Gemm gemm;
+
+  DEVICE void operator()(int64_t index) const {
+    const int64_t row = 8 * index / gemm.n;
+    T* out = static_cast<T*>(gemm.out) + row * gemm.out_stride + (8 * index - row * gemm.n);
+    const auto sums = Vector<BFloat16, 8>::Load(out);
+    Vector<T, 8>::From([&](int i) { return sums[i] * gemm.row_scales[row]; }).Store(out);
+  }
+};
+
 }  // namespace
+
+Status Launch(const Fp8Gemm& fp8, const Queue& queue) {
+  Gemm gemm{fp8.out_dtype,        fp8.m,   fp8.n,         fp8.k, {fp8.a, fp8.k},
+            {fp8.b, fp8.k, true}, fp8.out, fp8.out_stride};
+  if (Fp8Gemm::ScalesRows(queue.gpu)) {
+    const Fp8Operands scaled{fp8.row_scales, fp8.ones};
+    const Status status = Multiply(gemm, false, queue, kGemmWorkspaceBytes, &scaled);
+    if (!status.unsupported) return status;
+  }
+  const Fp8Operands unscaled{};
+  gemm.out_dtype = Dtype::kBFloat16;
+  RETURN_IF_ERROR(Multiply(gemm, false, queue, kGemmWorkspaceBytes, &unscaled));
+  return DispatchHalf(fp8.out_dtype, [&](auto type) {
+    return LaunchForEach(fp8.m * fp8.n / 8, queue, ScaleRows<decltype(type)>{fp8});
+  });
+}
 
 Status Launch(const Gemm& given, const Queue& queue) {
   if (given.m == 0 || given.n == 0) return {};

@@ -28,6 +28,37 @@ DEVICE void CopyAsync(void* to, const void* from, int valid_bytes) {
   }
 }
 
+// The L2 cache policy for data that is read only once: evict first.
+DEVICE uint64_t CachePolicy(bool read_once) {
+  uint64_t first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return read_once ? first : normal;
+}
+
+// Loads 16 bytes of global memory that nothing will read again.
+DEVICE uint4 LoadOnce(const void* from) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(from), "l"(CachePolicy(true)));
+  return value;
+}
+
+// Each starts to bring global memory into L2. Only a kernel that starts early has a use for them.
+DEVICE void PrefetchLine(const void* from) { HOPPER_ASM("prefetch.global.L2 [%0];" ::"l"(from)); }
+DEVICE void PrefetchBytes(const void* from, unsigned bytes) {
+  HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
+// CopyAsync<16> with a CachePolicy.
+DEVICE void CopyAsync(void* to, const void* from, int valid_bytes, uint64_t policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(SharedAddress(to)),
+      "l"(from), "r"(valid_bytes), "l"(policy)
+      : "memory");
+}
+
 // One predicated store to global memory. From an `if`, the compiler makes a branch and two stores.
 DEVICE void StoreIf(bool condition, void* to, uint2 value) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
@@ -57,6 +88,19 @@ DEVICE void SyncClusterAfterInit() {
       "fence.mbarrier_init.release.cluster;\n"
       "barrier.cluster.arrive.relaxed;\n"
       "barrier.cluster.wait;" :: : "memory");
+}
+
+// A barrier for all the cluster's threads that have not exited, which also orders their accesses.
+DEVICE void SyncCluster() {
+  HOPPER_ASM(
+      "barrier.cluster.arrive;\n"
+      "barrier.cluster.wait;" :: : "memory");
+}
+
+DEVICE unsigned RankInCluster() {
+  unsigned rank = 0;
+  HOPPER_ASM("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
 }
 
 // An mbarrier. Its phase ends when all arrivals and all expected bytes have come.
@@ -91,6 +135,12 @@ DEVICE uint32_t AddressInBlock(int rank, const void* pointer) {
   uint32_t address = SharedAddress(pointer);
   HOPPER_ASM("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
+}
+
+// Writes four floats to an address from AddressInBlock.
+DEVICE void StoreInCluster(uint32_t to, const float* values) {
+  HOPPER_ASM("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(to), "f"(values[0]),
+             "f"(values[1]), "f"(values[2]), "f"(values[3]) : "memory");
 }
 
 // Writes `value` to block `rank`'s copy of `slot`, and counts its bytes on that copy of `barrier`.

@@ -71,6 +71,12 @@ DEVICE uint32_t SpreadHalf(uint32_t pair, int half) {
   return pair;
 }
 
+// (bits & mask) ^ flip in one instruction, which the compiler does not find for two constants.
+DEVICE uint32_t MaskAndFlip(uint32_t bits, uint32_t mask, uint32_t flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
+  return bits;
+}
+
 // Arithmetic on two 16-bit floats in a register. Each operation rounds once.
 template <typename T>
 struct Pairs {
@@ -78,6 +84,24 @@ struct Pairs {
   static constexpr uint32_t kSign = BothHalves(0x8000), kOne = BothHalves(kHalf ? 0x3c00 : 0x3f80);
   // The power of two whose unit in the last place is 1: 1024 or 128.
   static constexpr uint32_t kIntegers = BothHalves(kHalf ? 0x6400 : 0x4300);
+
+  static constexpr int kMantissa = kHalf ? 10 : 7;
+
+  // A positive integer that T holds exactly.
+  static constexpr uint32_t Integer(uint32_t value) {
+    int exponent = 0;
+    while (value >> (exponent + 1)) ++exponent;
+    return kOne + BothHalves((exponent - 1) * (1 << kMantissa) + (value << kMantissa >> exponent));
+  }
+
+  // 2^kBits + the field of kBits bits at bit `shift` of each half, which fills the top of a
+  // mantissa.
+  template <int kBits>
+  static DEVICE uint32_t OffsetField(uint32_t bits, int shift) {
+    constexpr int kLow = kMantissa - kBits;
+    const uint32_t moved = shift < kLow ? bits << (kLow - shift) : bits >> (shift - kLow);
+    return MaskAndFlip(moved, BothHalves(((1 << kBits) - 1) << kLow), Integer(1 << kBits));
+  }
 
   static DEVICE uint32_t Fma(uint32_t a, uint32_t b, uint32_t c) {
     uint32_t result;
@@ -92,11 +116,5 @@ struct Pairs {
   static DEVICE uint32_t Add(uint32_t a, uint32_t b) { return Fma(a, kOne, b); }
   static DEVICE uint32_t Multiply(uint32_t a, uint32_t b) { return Fma(a, b, kSign); }
 };
-
-// (bits & mask) ^ flip in one instruction, which the compiler does not find for two constants.
-DEVICE uint32_t MaskAndFlip(uint32_t bits, uint32_t mask, uint32_t flip) {
-  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(bits) : "r"(mask), "r"(flip));
-  return bits;
-}
 
 }  // namespace paddle_ext

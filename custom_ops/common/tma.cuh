@@ -35,16 +35,8 @@ Status MakeTensorMap(CUtensorMap* map, const void* data, const Axis (&axes)[kRan
   return {result == CUDA_SUCCESS ? nullptr : "the driver refused to describe a tensor for TMA"};
 }
 
-// The L2 cache policy for data that is read only once: evict first.
-DEVICE uint64_t CachePolicy(bool read_once) {
-  uint64_t first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return read_once ? first : normal;
-}
-
-// Makes freshly initialized Mbarriers visible to TMA. A __syncthreads() must follow.
-DEVICE void PublishBarriers() { HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
+// Orders this thread's accesses of shared memory before TMA's later ones. A barrier must follow.
+DEVICE void FenceBeforeTma() { HOPPER_ASM("fence.proxy.async.shared::cta;" :: : "memory"); }
 
 DEVICE void PrefetchMap(const CUtensorMap& map) {
   HOPPER_ASM("prefetch.tensormap [%0];" ::"l"(&map));

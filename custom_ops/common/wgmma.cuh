@@ -55,27 +55,33 @@ DEVICE void GiveUpRegisters() {
 // clang-format off
 #define REGISTERS_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define REGISTERS_16 REGISTERS_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define REGISTERS_32 REGISTERS_16 \
-  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define REGISTERS_64 REGISTERS_32 \
-  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
-  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define REGISTERS_88 REGISTERS_64 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75" \
-  ", %76, %77, %78, %79, %80, %81, %82, %83, %84, %85, %86, %87"
+#define REGISTERS_32 REGISTERS_16 ", %16, %17, %18, %19, %20, %21, %22, %23" \
+  ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define REGISTERS_48 REGISTERS_32 ", %32, %33, %34, %35, %36, %37, %38, %39" \
+  ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define REGISTERS_64 REGISTERS_48 ", %48, %49, %50, %51, %52, %53, %54, %55" \
+  ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define REGISTERS_72 REGISTERS_64 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define REGISTERS_80 REGISTERS_72 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define REGISTERS_88 REGISTERS_80 ", %80, %81, %82, %83, %84, %85, %86, %87"
 #define REGISTERS_96 REGISTERS_88 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define REGISTERS_128 REGISTERS_96 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107" \
-  ", %108, %109, %110, %111, %112, %113, %114, %115, %116, %117, %118, %119" \
+#define REGISTERS_104 REGISTERS_96 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define REGISTERS_112 REGISTERS_104 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define REGISTERS_128 REGISTERS_112 ", %112, %113, %114, %115, %116, %117, %118, %119" \
   ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define OPERANDS_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
 #define OPERANDS_8(i) OPERANDS_4(i), OPERANDS_4(i + 4)
 #define OPERANDS_16(i) OPERANDS_8(i), OPERANDS_8(i + 8)
 #define OPERANDS_32(i) OPERANDS_16(i), OPERANDS_16(i + 16)
-#define OPERANDS_64(i) OPERANDS_32(i), OPERANDS_32(i + 32)
-#define OPERANDS_88(i) OPERANDS_64(i), OPERANDS_16(i + 64), OPERANDS_8(i + 80)
-#define OPERANDS_96(i) OPERANDS_64(i), OPERANDS_32(i + 64)
-#define OPERANDS_128(i) OPERANDS_64(i), OPERANDS_64(i + 64)
+#define OPERANDS_48(i) OPERANDS_32(i), OPERANDS_16(i + 32)
+#define OPERANDS_64(i) OPERANDS_48(i), OPERANDS_16(i + 48)
+#define OPERANDS_72(i) OPERANDS_64(i), OPERANDS_8(i + 64)
+#define OPERANDS_80(i) OPERANDS_72(i), OPERANDS_8(i + 72)
+#define OPERANDS_88(i) OPERANDS_80(i), OPERANDS_8(i + 80)
+#define OPERANDS_96(i) OPERANDS_88(i), OPERANDS_8(i + 88)
+#define OPERANDS_104(i) OPERANDS_96(i), OPERANDS_8(i + 96)
+#define OPERANDS_112(i) OPERANDS_104(i), OPERANDS_8(i + 104)
+#define OPERANDS_128(i) OPERANDS_112(i), OPERANDS_16(i + 112)
 #define WGMMA_AS(type, n, count, rest, ...)                                                      \
   SM90A_ASM("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type                      \
             " {" REGISTERS_##count "}, " rest ";" : OPERANDS_##count(0) : __VA_ARGS__)
@@ -92,8 +98,14 @@ DEVICE void Wgmma(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b) {
   WGMMA(16, 8, "{%8, %9, %10, %11}, %12, 1, 1, 1, 0", INPUTS)
   WGMMA(32, 16, "{%16, %17, %18, %19}, %20, 1, 1, 1, 0", INPUTS)
   WGMMA(64, 32, "{%32, %33, %34, %35}, %36, 1, 1, 1, 0", INPUTS)
+  WGMMA(96, 48, "{%48, %49, %50, %51}, %52, 1, 1, 1, 0", INPUTS)
   WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", INPUTS)
+  WGMMA(144, 72, "{%72, %73, %74, %75}, %76, 1, 1, 1, 0", INPUTS)
+  WGMMA(160, 80, "{%80, %81, %82, %83}, %84, 1, 1, 1, 0", INPUTS)
   WGMMA(176, 88, "{%88, %89, %90, %91}, %92, 1, 1, 1, 0", INPUTS)
+  WGMMA(192, 96, "{%96, %97, %98, %99}, %100, 1, 1, 1, 0", INPUTS)
+  WGMMA(208, 104, "{%104, %105, %106, %107}, %108, 1, 1, 1, 0", INPUTS)
+  WGMMA(224, 112, "{%112, %113, %114, %115}, %116, 1, 1, 1, 0", INPUTS)
   WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, 0", INPUTS)
 #undef INPUTS
 }

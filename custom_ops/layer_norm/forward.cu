@@ -1,8 +1,7 @@
 // out = (x - mean) * rstd * scale + bias, over the rows of a row-major x.
 //
-// A team of threads takes one row, and its lane l takes the 16-byte vectors l, l + size, l + 2
-// size, ... The variance comes from deviations, so it does not cancel: about a first estimate m of
-// the mean,
+// A team of threads takes one row, and its lane l takes the 16-byte vectors l, l + size, and so
+// on. The variance comes from deviations, so it does not cancel. With a first estimate m,
 //   mean = m + mean(x - m)        variance = mean((x - m)^2) - mean(x - m)^2.
 // The fast kernel keeps the row in registers; the generic one reads it for each of the three steps.
 #include "layer_norm/team.cuh"

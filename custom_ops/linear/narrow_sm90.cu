@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (threadIdx.x == 0) {
     for (Mbarrier& barrier : shared.full) barrier.Init(1);
     shared.has_weight.Init(1);
-    PublishBarriers();
+    FenceBeforeTma();
     shared.has_weight.ArriveAndExpect(sizeof(shared.weight));
     for (int i = 0; i < 2 * kBoxes; ++i) {
       const int k = first_k + i / kBoxes * kBoxSide, n = i % kBoxes * kBoxSide;

@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, 1)
   if (threadIdx.x < kStages) {
     shared.full[threadIdx.x].Init(1);
     shared.empty[threadIdx.x].Init(kWarps - 1);
-    PublishBarriers();
+    FenceBeforeTma();
   }
   __syncthreads();
 

@@ -1,4 +1,4 @@
-// Epilogues: what turns a GEMM's fp32 sums into its results. The fused kernels, the split-K
+// Epilogues: what turns a GEMM's fp32 sums into its results. The fused kernels, the stream-K
 // reduction and the CPU all run this same code.
 //
 // An epilogue makes each result from kSums sums. The GEMM's width is cut into kSums equal sections,
@@ -12,6 +12,7 @@
 
 #include <cmath>
 
+#include "common/gemm.h"
 #include "common/numbers.h"
 
 namespace paddle_ext::quantized_gemm {
@@ -31,6 +32,15 @@ struct AddBias {
     return {bias ? Widen(static_cast<const T*>(bias)[matrix * width + column]) : 0};
   }
 };
+
+// result = sum + left @ right^T + bias: a linear layer, and a LoRA adapter's update if it has one.
+// The update is a GEMM itself, so each mainloop adds it to the sums in its own way.
+struct LowRankUpdate : AddBias {
+  LowRank update{};
+};
+
+template <typename Epilogue>
+inline constexpr bool kHasUpdate = std::is_base_of_v<LowRankUpdate, Epilogue>;
 
 // result = silu(gate) * up, where the gates are the first half of the width. Both get their bias
 // and are rounded to T first, as they would be if SwiGLU ran as an op of its own.

@@ -2,43 +2,50 @@
 #pragma once
 
 #include "quantized_gemm/mainloop_cublas.h"
+#include "quantized_gemm/mainloop_direct.cuh"
+#include "quantized_gemm/mainloop_gemv.cuh"
 #include "quantized_gemm/mainloop_mma.cuh"
 #include "quantized_gemm/mainloop_wgmma.cuh"
 #include "quantized_gemm/split_k.cuh"
 
 namespace paddle_ext::quantized_gemm {
 
-// Calls `body(Tile<...>{})` for entry `index` of kTiles.
-template <bool kBackward, int kSections, const auto& kTiles, int kIndex = 0, typename Body>
-Status DispatchTile(Dtype dtype, int index, Body body) {
-  if constexpr (kIndex + 1 < std::size(kTiles)) {
-    if (index != kIndex) {
-      return DispatchTile<kBackward, kSections, kTiles, kIndex + 1>(dtype, index, body);
+// Finds the plan's tile among those of kMainloop, from kIndex on.
+template <bool kBackward, Mainloop kMainloop, int kIndex = 0, typename Kernel>
+Status LaunchMainloop(const Kernel& kernel, const Plan& plan, const Queue& queue) {
+  constexpr bool kDense = std::is_same_v<typename Kernel::Scheduler, Dense>;
+  if constexpr (kIndex + 1 < TileCount(kMainloop)) {
+    if (plan.tile != kIndex) {
+      return LaunchMainloop<kBackward, kMainloop, kIndex + 1>(kernel, plan, queue);
     }
   }
-  return DispatchHalf(dtype, [&](auto type) {
-    constexpr TileShape kShape = kTiles[kIndex];
-    return body(Tile<decltype(type), kBackward, kSections, kShape.tokens, kShape.depth,
-                     kShape.warps, kShape.blocks_per_sm>{});
+  return DispatchHalf(kernel.dtype, [&](auto type) -> Status {
+    using Shape = Tile<decltype(type), kBackward, Kernel::Epilogue::kSums, kMainloop, kIndex,
+                       kDense && kMainloop == Mainloop::kGemv>;
+    if constexpr (!IsOffered(kMainloop, kIndex, Kernel::Format::Cost(kBackward), kDense)) {
+      return {"the plan names a tile that this format lacks"};
+    } else if constexpr (kMainloop == Mainloop::kDirect) {
+      return LaunchDirect<Shape, kIndex + 1>(kernel, plan, queue);
+    } else if constexpr (kMainloop == Mainloop::kMma) {
+      return LaunchMma<Shape>(kernel, plan, queue);
+    } else if constexpr (kMainloop == Mainloop::kGemv) {
+      return LaunchTmaMainloop<GemvConsumer, Shape>(kernel, plan, queue);
+    } else {
+      return LaunchTmaMainloop<WgmmaConsumer, Shape>(kernel, plan, queue);
+    }
   });
 }
 
 template <bool kBackward, typename Kernel>
 Status LaunchFused(const Kernel& kernel, const Plan& plan, const Queue& queue) {
-  constexpr int kSections = Kernel::Epilogue::kSums;
-  float* partials = plan.splits > 1 ? static_cast<float*>(queue.workspace) : nullptr;
-  const auto mma = [&](auto tile) {
-    return LaunchMma<decltype(tile)>(kernel, plan, partials, queue);
-  };
-  const auto wgmma = [&](auto tile) {
-    return LaunchWgmma<decltype(tile)>(kernel, plan, partials, queue);
-  };
-  RETURN_IF_ERROR(
-      (plan.mainloop == Mainloop::kMma
-           ? DispatchTile<kBackward, kSections, kMmaTiles>(kernel.dtype, plan.tile, mma)
-           : DispatchTile<kBackward, kSections, kWgmmaTiles>(kernel.dtype, plan.tile, wgmma)));
+  const auto launch =
+      plan.mainloop == Mainloop::kDirect ? LaunchMainloop<false, Mainloop::kDirect, 0, Kernel>
+      : plan.mainloop == Mainloop::kGemv ? LaunchMainloop<false, Mainloop::kGemv, 0, Kernel>
+      : plan.mainloop == Mainloop::kMma  ? LaunchMainloop<kBackward, Mainloop::kMma, 0, Kernel>
+                                         : LaunchMainloop<kBackward, Mainloop::kWgmma, 0, Kernel>;
+  RETURN_IF_ERROR(launch(kernel, plan, queue));
   if constexpr (Kernel::Scheduler::kSplits) {
-    if (partials) return LaunchReduceSplits(kernel, kernel.epilogue, partials, plan.splits, queue);
+    if (plan.shares > 0) return LaunchReduceSplits(kernel, kernel.epilogue, plan, queue);
   }
   return {};
 }

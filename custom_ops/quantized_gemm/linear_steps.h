@@ -22,8 +22,10 @@ inline std::vector<Attr> WithFeatures(std::vector<Attr> attrs) {
 //   CheckShapes(call)     checks them, and returns their WeightSizes
 //   CheckDtypes(call)     returns the one whose dtype the GEMM runs in, and checks the others
 //   Visit(call, body)     calls body(format) with the format that they are in
+//   RunGrad(call, kernel) executes the kernel for x's gradient, or another that the call asks for
 template <typename Weight>
 class LinearSteps {
+ protected:
   static bool IsLayer(const Call& call) { return call.has_attr("in_features"); }
 
   // The sizes that x and out have.
@@ -85,34 +87,47 @@ class LinearSteps {
         Convert{arg.rows(), {copy, dtype, width}, {arg.data, arg.dtype, arg.shape.back()}});
   }
 
+  // The next three take x and dy as Read returns them.
+  template <typename Format>
+  static void WriteOut(const Call& call, const Format& weight, const void* x,
+                       const LowRank& update) {
+    const WeightSizes sizes = weight.sizes();
+    Write(call, call["out"], weight.dtype, sizes.n, [&](void* out) {
+      const LowRankUpdate epilogue{{Read(call, call["bias"], weight.dtype, sizes.n)}, update};
+      const Problem problem{weight.dtype, false, call["x"].rows(), sizes.k, sizes.n, x, out};
+      call.Execute(Kernel<Format>{problem, weight, Dense{}, epilogue});
+    });
+  }
+
+  template <typename Format>
+  static void WriteBiasGrad(const Call& call, const Format& weight, const void* dy) {
+    const int64_t n = weight.sizes().n;
+    Write(call, call["bias_grad"], weight.dtype, n, [&](void* bias_grad) {
+      call.Execute(ColumnSum{weight.dtype, call["out_grad"].rows(), n, dy, bias_grad});
+    });
+  }
+
+  template <typename Format>
+  static void MultiplyBackward(const Call& call, const Format& weight, const void* dy, void* dx,
+                               const LowRank& update) {
+    const auto [k, n] = weight.sizes();
+    const Problem problem{weight.dtype, true, call["out_grad"].rows(), n, k, dy, dx};
+    Weight::RunGrad(call, Kernel<Format>{problem, weight, Dense{}, {{}, update}});
+  }
+
   static void RunForward(const Call& call) {
     Weight::Visit(call, [&](auto weight) {
-      const Arg& x = call["x"];
-      const Dtype dtype = weight.dtype;
-      const WeightSizes sizes = weight.sizes();
-      Write(call, call["out"], dtype, sizes.n, [&](void* out) {
-        const AddBias epilogue{Read(call, call["bias"], dtype, sizes.n)};
-        const Problem problem{
-            dtype, false, x.rows(), sizes.k, sizes.n, Read(call, x, dtype, sizes.k), out};
-        call.Execute(Kernel<decltype(weight)>{problem, weight, Dense{}, epilogue});
-      });
+      WriteOut(call, weight, Read(call, call["x"], weight.dtype, weight.sizes().k), {});
     });
   }
 
   static void RunBackward(const Call& call) {
-    const Arg& out_grad = call["out_grad"];
-    if (out_grad.numel() == 0) return call.ZeroOutputs();
+    if (call["out_grad"].numel() == 0) return call.ZeroOutputs();
     Weight::Visit(call, [&](auto weight) {
-      const Dtype dtype = weight.dtype;
-      const WeightSizes sizes = weight.sizes();
-      const void* dy = Read(call, out_grad, dtype, sizes.n);
-      Write(call, call["bias_grad"], dtype, sizes.n, [&](void* bias_grad) {
-        call.Execute(ColumnSum{dtype, out_grad.rows(), sizes.n, dy, bias_grad});
-      });
-      Write(call, call["x_grad"], dtype, sizes.k, [&](void* x_grad) {
-        const Problem problem{dtype, true, out_grad.rows(), sizes.n, sizes.k, dy, x_grad};
-        call.Execute(Kernel<decltype(weight)>{problem, weight});
-      });
+      const void* dy = Read(call, call["out_grad"], weight.dtype, weight.sizes().n);
+      WriteBiasGrad(call, weight, dy);
+      Write(call, call["x_grad"], weight.dtype, weight.sizes().k,
+            [&](void* dx) { MultiplyBackward(call, weight, dy, dx, {}); });
     });
   }
 

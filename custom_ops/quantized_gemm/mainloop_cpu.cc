@@ -1,6 +1,6 @@
 // The quantized GEMM on the CPU. Threads share out the columns of the result. Each dequantizes
 // panels of the weight that fit its cache into fp32, multiplies them with BLAS, and applies the
-// epilogue.
+// epilogue. For few tokens, a format may instead multiply as it dequantizes.
 #include <vector>
 
 #include "common/parallel.h"
@@ -28,38 +28,67 @@ void StoreResults(const Problem& problem, int64_t matrix, const Epilogue& epilog
   }
 }
 
-}  // namespace
+template <typename T>
+std::vector<float> Widened(const void* values, int64_t count) {
+  std::vector<float> wide(count);
+  ParallelForEach(count, 1, [&](int64_t i) { wide[i] = Widen(static_cast<const T*>(values)[i]); });
+  return wide;
+}
 
-template <typename Epilogue>
-void MultiplyOnCpu(const Problem& problem, int64_t matrix, const Epilogue& epilogue,
-                   const std::function<Operand(const Panel&, float*)>& dequantize) {
+// With more tokens than this, BLAS is faster than a format's dot products.
+constexpr int kMostDotTokens = 32;
+// Up to this many, a linear layer's forward skips the rounding of its weights. The experts' never
+// does.
+constexpr int kMostUnroundedTokens = 16;
+static_assert(kMostDotTokens < 64, "a panel for dot products has at most 64 channels");
+
+template <typename T, typename Epilogue>
+void Multiply(const Problem& problem, const CpuMatrix& matrix, const Epilogue& epilogue) {
   const int64_t m = problem.m, depth = problem.depth, columns = problem.width / Epilogue::kSums;
   const int64_t step = m < 64 ? kChunk : 4 * kChunk;
-  DispatchHalf(problem.dtype, [&](auto type) {
-    using T = decltype(type);
-    std::vector<float> in(m * depth);
-    ParallelForEach(in.size(), 1,
-                    [&](int64_t i) { in[i] = Widen(static_cast<const T*>(problem.in)[i]); });
+  const bool dots = matrix.dot && !problem.backward && m <= kMostDotTokens;
+  LowRank update{};
+  if constexpr (kHasUpdate<Epilogue>) update = epilogue.update;
+  const std::vector<float> in = Widened<T>(problem.in, m * depth),
+                           left = Widened<T>(update.left, m * update.rank),
+                           right = Widened<T>(update.right, columns * update.rank);
 
-    ParallelFor(CeilDiv(columns, kChunk), kChunk * depth, [&](int64_t begin, int64_t end) {
-      std::vector<float> panel(step * depth), sums(Epilogue::kSums * m * step);
-      const int64_t last = Min(end * kChunk, columns);
-      for (int64_t first = begin * kChunk; first < last; first += step) {
-        const int64_t count = Min(step, last - first);
-        for (int section = 0; section < Epilogue::kSums; ++section) {
-          const Operand weight =
-              dequantize(problem.PanelAt(section * columns + first, count), panel.data());
+  ParallelFor(CeilDiv(columns, kChunk), kChunk * depth, [&](int64_t begin, int64_t end) {
+    std::vector<float> buffer(dots ? 0 : step * depth), sums(Epilogue::kSums * m * step);
+    const int64_t last = Min(end * kChunk, columns);
+    for (int64_t first = begin * kChunk; first < last; first += step) {
+      const int64_t count = Min(step, last - first);
+      for (int section = 0; section < Epilogue::kSums; ++section) {
+        const Panel panel = problem.PanelAt(section * columns + first, count);
+        float* own = &sums[section * m * count];
+        if (dots) {
+          matrix.dot(panel, {in.data(), m, !kHasUpdate<Epilogue> || m > kMostUnroundedTokens, own});
+        } else {
           RunOnCpu(Gemm{Dtype::kFloat32, m, count, depth, Operand{in.data(), depth},
-                        problem.AsOperand(weight), &sums[section * m * count], count});
+                        problem.AsOperand(matrix.dequantize(panel, buffer.data())), own, count});
         }
-        StoreResults<T>(problem, matrix, epilogue, sums.data(), first, count);
       }
-    });
+      if (update.rank > 0) {
+        const LowRank part{left.data(), &right[first * update.rank], update.rank};
+        Gemm gemm = part.Into(Dtype::kFloat32, m, count, sums.data());
+        gemm.accumulate = true;
+        RunOnCpu(gemm);
+      }
+      StoreResults<T>(problem, matrix.index, epilogue, sums.data(), first, count);
+    }
   });
 }
 
-using Dequantize = std::function<Operand(const Panel&, float*)>;
-template void MultiplyOnCpu(const Problem&, int64_t, const AddBias&, const Dequantize&);
-template void MultiplyOnCpu(const Problem&, int64_t, const SwiGlu&, const Dequantize&);
+}  // namespace
+
+template <typename Epilogue>
+void MultiplyOnCpu(const Problem& problem, const CpuMatrix& matrix, const Epilogue& epilogue) {
+  DispatchHalf(problem.dtype,
+               [&](auto type) { Multiply<decltype(type)>(problem, matrix, epilogue); });
+}
+
+template void MultiplyOnCpu(const Problem&, const CpuMatrix&, const AddBias&);
+template void MultiplyOnCpu(const Problem&, const CpuMatrix&, const LowRankUpdate&);
+template void MultiplyOnCpu(const Problem&, const CpuMatrix&, const SwiGlu&);
 
 }  // namespace paddle_ext::quantized_gemm

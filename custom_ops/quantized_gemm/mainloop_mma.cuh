@@ -29,18 +29,19 @@ DEVICE void FetchBox(Box& box, const View& view, const Corner& corner) {
 
 template <typename Kernel, typename Tile>
 __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
-    MmaMainloop(const __grid_constant__ Kernel kernel, Plan plan, float* partials) {
+    MmaMainloop(const __grid_constant__ Kernel kernel, Plan plan, float4* partials) {
   using T = typename Tile::T;
   using Stage = Stage<Kernel, Tile>;
-  constexpr int kFragments = Tile::kFragments;
+  constexpr int kFragments = kTileFragments / Tile::kWarps;
   extern __shared__ __align__(1024) uint8_t shared[];
   if (blockIdx.x >= kernel.scheduler.Count(plan)) return;
   const WorkTile work = kernel.scheduler.At(kernel, plan, Tile::kTokens, blockIdx.x);
+  if (work.first_step >= work.end_step) return;
   const auto stage_of = [&](unsigned step) -> auto& {
     return reinterpret_cast<Stage*>(shared)[step % kMmaStages];
   };
   const auto first_row = [](int f) { return (threadIdx.x / kWarp * kFragments + f) * 16; };
-  typename Stage::Decoder decoders[kFragments];
+  DecoderOf<Kernel, Tile> decoders[kFragments];
 #pragma unroll
   for (int f = 0; f < kFragments; ++f) {
     decoders[f].Start(kernel.weight, Tile::OriginOf(work, work.first_step), first_row(f));
@@ -87,18 +88,22 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
   }
   LetNextKernelStart();
 #pragma unroll
-  for (int f = 0; f < kFragments; ++f) Store<Tile>(acc[f], kernel, work, first_row(f), partials);
+  for (int f = 0; f < kFragments; ++f) {
+    AddUpdate<Tile>(acc[f], kernel, work, first_row(f));
+    Store<Tile>(acc[f], kernel, work, first_row(f), partials);
+  }
 }
 
 template <typename Tile, typename Kernel>
-Status LaunchMma(const Kernel& kernel, const Plan& plan, float* partials, const Queue& queue) {
+Status LaunchMma(const Kernel& kernel, const Plan& plan, const Queue& queue) {
   constexpr int kBytes = kMmaStages * sizeof(Stage<Kernel, Tile>);
   constexpr int kStageBits = Kernel::Format::Cost(Tile::kBackward).stage_bits;
   static_assert(kBytes <= MmaSharedBytes(Tile::kTokens, Tile::kDepth, kStageBits),
                 "the format's stage_bits is too low, and would mislead the planner");
   static_assert(kBytes <= kSmallestGpu.dynamic_shared_bytes(), "the tile must fit in 99 KiB");
-  const Grid grid{plan.work_tiles(), Tile::kWarps * kWarp, kBytes};
-  return LaunchKernel(MmaMainloop<Kernel, Tile>, grid, queue, kernel, plan, partials);
+  const Grid grid{kernel.scheduler.MostWorkTiles(plan), Tile::kWarps * kWarp, kBytes};
+  return LaunchKernel(MmaMainloop<Kernel, Tile>, grid, queue, kernel, plan,
+                      static_cast<float4*>(queue.workspace));
 }
 
 }  // namespace paddle_ext::quantized_gemm

@@ -1,5 +1,6 @@
 #include "quantized_gemm/plan.h"
 
+#include <algorithm>
 #include <cmath>
 #include <deque>
 
@@ -9,88 +10,192 @@ namespace {
 constexpr int64_t kMaxScratchBytes = 47 << 20;
 constexpr int kMaxSplits = 16;
 
-template <int kCount>
-std::deque<KernelName> NamesOf(const std::string& mainloop, const TileShape (&tiles)[kCount]) {
+std::deque<KernelName> NamesOf(const std::string& name, Mainloop mainloop) {
   std::deque<KernelName> names;
-  for (const TileShape& tile : tiles) {
-    names.emplace_back("fused, " + mainloop + ", " + std::to_string(tile.tokens) + " tokens");
+  for (int tile = 0; tile < TileCount(mainloop); ++tile) {
+    const int tokens = ShapeOf(mainloop, tile).tokens;
+    names.emplace_back("fused, " + name + ", " + std::to_string(tokens) + " tokens");
   }
   return names;
 }
 
-const std::deque<KernelName> kMmaKernels = NamesOf("mma.sync", kMmaTiles),
-                             kWgmmaKernels = NamesOf("wgmma", kWgmmaTiles);
-const KernelName kDequantizeKernel{"dequantize, cuBLASLt"};
+const std::deque<KernelName> kMmaKernels = NamesOf("mma.sync", Mainloop::kMma),
+                             kWgmmaKernels = NamesOf("wgmma", Mainloop::kWgmma),
+                             kGemvKernels = NamesOf("gemv", Mainloop::kGemv);
+const KernelName kDirectKernels[] = {KernelName{"fused, direct, 16 channels"},
+                                     KernelName{"fused, direct, 32 channels"}};
+const KernelName kClusterKernel{"fused, wgmma, split in a cluster"},
+    kDequantizeKernel{"dequantize, cuBLASLt"};
 
-// Calls `body(plan)` for each tile of the GPU's fused mainloop, without split-K.
+// Hopper's mainloops need sm_90a, and fill that GPU's shared memory.
+bool IsHopper(const Gpu& gpu) { return gpu.arch == 90; }
+
+// They size their rings of stages so that their blocks fit. The mma.sync mainloop has a fixed ring,
+// so on a GPU with little shared memory fewer blocks may be resident than its tile asks for.
+int BlocksPerSm(const Plan& plan, const FormatCost& cost, const Gpu& gpu) {
+  const TileShape tile = plan.shape();
+  if (plan.mainloop != Mainloop::kMma) return tile.blocks_per_sm;
+  const int bytes = MmaSharedBytes(tile.tokens, tile.depth, cost.stage_bits);
+  return Clamp(gpu.BlocksPerSm(bytes), 1, tile.blocks_per_sm);
+}
+
+// Calls `body(plan)` for each tile of a mainloop, with a full wave of blocks and nothing split.
 template <typename Body>
-void ForEachTile(const Problem& problem, Mainloop mainloop, Body body) {
-  const int count = mainloop == Mainloop::kMma ? std::size(kMmaTiles) : std::size(kWgmmaTiles);
-  for (Plan plan{mainloop, 0}; plan.tile < count; ++plan.tile) {
+void ForEachTile(const Problem& problem, const FormatCost& cost, const Gpu& gpu, Mainloop mainloop,
+                 bool dense, Body body) {
+  for (Plan plan{mainloop, 0}; plan.tile < TileCount(mainloop); ++plan.tile) {
+    if (!IsOffered(mainloop, plan.tile, cost, dense)) continue;
     plan.tiles_across = CeilDiv(problem.width, kTileWidth);
     plan.tiles_down = CeilDiv(problem.m, plan.shape().tokens);
-    plan.splits = 1;
     plan.steps = CeilDiv(problem.depth, plan.shape().depth);
+    plan.blocks = gpu.sm_count * BlocksPerSm(plan, cost, gpu);
     body(plan);
   }
 }
 
-// The wgmma mainloop sizes its ring of stages so that its blocks fit. The mma.sync one has a fixed
-// ring, so on a GPU with little shared memory fewer blocks may be resident than its tile asks for.
-int ResidentBlocks(const Plan& plan, const FormatCost& cost, const Gpu& gpu) {
-  const TileShape& tile = plan.shape();
-  if (plan.mainloop == Mainloop::kWgmma) return tile.blocks_per_sm;
-  const int bytes = MmaSharedBytes(tile.tokens, tile.depth, cost.stage_bits);
-  return Min(tile.blocks_per_sm, gpu.BlocksPerSm(bytes));
+int64_t PartialBytes(const Plan& plan) {
+  const int64_t slots = plan.shares + plan.split_tiles;
+  return slots * plan.shape().tokens * kTileWidth * sizeof(float);
 }
 
-int64_t PartialBytes(const Problem& problem, int splits) {
-  return splits > 1 ? splits * problem.m * problem.width * sizeof(float) : 0;
+// Calls `body(plan)` for each way to run the last wave: as it is, with each tile cut into equal
+// parts, or cut into a share for every block.
+template <typename Body>
+void ForEachSplit(Plan plan, Body body) {
+  const int wave = plan.blocks, tiles = plan.whole_tiles(), last_wave = tiles % wave;
+  const auto visit = [&](int shares) {
+    plan.split_tiles = shares > 0 ? last_wave : 0, plan.shares = shares;
+    plan.blocks = Min(wave, plan.whole_tiles() + shares);
+    const bool is_countable = int64_t{last_wave} * plan.steps * shares < INT32_MAX;
+    if (is_countable && PartialBytes(plan) <= kMaxScratchBytes) body(plan);
+  };
+  const int most = Min(wave, last_wave * Min(plan.steps, kMaxSplits));
+  visit(0);
+  for (int shares = 2 * last_wave; shares > 0 && shares < most; shares += last_wave) visit(shares);
+  if (most > last_wave) visit(most);
 }
 
-// A model of a plan's time in SM cycles, fitted on Hopper. Only the order that it gives matters.
-int64_t Cycles(const Problem& problem, const FormatCost& cost, const Gpu& gpu, const Plan& plan) {
-  constexpr int kStartAndStore = 1500, kSecondKernel = 3500, kBytesPerCycle = 1250;
-  const TileShape& tile = plan.shape();
-  const int64_t slices = CeilDiv(plan.steps, plan.splits) * tile.depth / 16;
-  const int64_t one_tile = slices * (tile.tokens + cost.cycles) + kStartAndStore + 12 * tile.tokens;
-  const int64_t per_sm = CeilDiv(plan.work_tiles(), gpu.sm_count);
-  const bool can_share = ResidentBlocks(plan, cost, gpu) == tile.blocks_per_sm;
-  const int64_t lone_tiles = can_share ? per_sm % tile.blocks_per_sm : per_sm;
-  const int64_t reduction =
-      plan.splits > 1 ? kSecondKernel + PartialBytes(problem, plan.splits) / kBytesPerCycle : 0;
-  return per_sm * one_tile + lone_tiles * slices * (cost.lone_cycles - cost.cycles) + reduction;
+// Calls `body(plan)` for each size of cluster with which all the tiles run at once. A cluster lies
+// within one GPC. Of each 18 SMs, one GPC with 16 can be counted on; and pairs of SMs always fit.
+template <typename Body>
+void ForEachCluster(Plan plan, const Gpu& gpu, Body body) {
+  if (!CanCluster(plan.mainloop, plan.shape())) return;
+  for (plan.cluster = 2; plan.cluster <= Min(kLargestCluster, plan.steps); ++plan.cluster) {
+    const int most = plan.cluster == 2 ? gpu.sm_count / 2 : gpu.sm_count / 18 * (16 / plan.cluster);
+    if (plan.whole_tiles() > most) return;
+    plan.blocks = plan.whole_tiles() * plan.cluster;
+    body(plan);
+  }
 }
 
-// The wgmma mainloop needs sm_90a, and fills that GPU's shared memory.
-Mainloop FusedMainloop(const Gpu& gpu) {
-  return gpu.arch == 90 ? Mainloop::kWgmma : Mainloop::kMma;
-}
+// A model of time in SM cycles. It is a least-squares fit to every plan's time at 760 random sizes
+// on an H100, where the plan that it chooses is on average 1% slower than the best.
+class CostModel {
+ public:
+  CostModel(const Problem& problem, const FormatCost& cost, const Gpu& gpu)
+      : problem_(problem), cost_(cost), gpu_(gpu) {}
 
-bool ShouldFuse(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
-  // The fused mainloops count in 32 bits, and move rows in 16-byte vectors. cuBLAS needs neither.
+  // For 16 of a tile's depth. The tensor cores' work and the dequantizing overlap in part.
+  double Slice(const Plan& plan) const {
+    const double tokens = plan.shape().tokens;
+    const double dequantize = cost_.cycles * (plan.mainloop == Mainloop::kGemv ? 0.5 : 1);
+    return std::max(0.915 * tokens + 0.667 * dequantize, 0.723 * tokens + dequantize);
+  }
+
+  double Fused(const Plan& plan) const {
+    const int tokens = plan.shape().tokens, resident = BlocksPerSm(plan, cost_, gpu_);
+    double multiplying = 0, others = 0;
+    // Blocks that start early crowd onto the first SMs to become free, so they seldom run alone.
+    const auto add = [&](int64_t count, int64_t steps, int stores) {
+      const int64_t waves = CeilDiv(count, gpu_.sm_count * resident);
+      const double on_an_sm = resident > 1 && 2 * count <= gpu_.sm_count ? 1.15 : resident;
+      multiplying += waves * on_an_sm * steps * plan.shape().depth / 16 * Slice(plan);
+      others += waves * stores * (1290 + 3.5 * tokens);
+    };
+    add(plan.whole_tiles() * plan.cluster, CeilDiv(plan.steps, plan.cluster), 1);
+    if (plan.cluster > 1) others += 4320 + 13 * tokens;
+    if (plan.shares > 0) {
+      const bool straddles = plan.shares % plan.split_tiles != 0;
+      add(plan.shares, CeilDiv(plan.split_tiles * plan.steps, plan.shares), 1 + straddles);
+      const double slots = plan.shares + straddles * plan.split_tiles;
+      others += 3640 + PerSm(0.088 * slots * tokens * kTileWidth * sizeof(float));
+    }
+    // Among plans that wait for memory, the one with less to multiply is still a little better.
+    return std::max(multiplying, PerSm(0.098 * WeightBytes()) + 0.01 * multiplying) + others;
+  }
+
+  double Cublas(bool has_update) const {
+    const double weights = 1.0 * problem_.depth * problem_.width;
+    const double bytes =
+        2 * weights + WeightBytes() + has_update * 2.0 * problem_.m * problem_.width;
+    return 5400 * (1 + has_update) + PerSm(5.73e-4 * weights * problem_.m + 0.139 * bytes);
+  }
+
+ private:
+  double PerSm(double cycles) const { return cycles / gpu_.sm_count; }
+  // About three quarters of a stage's bits are codes and scales that must be read.
+  double WeightBytes() const {
+    return 0.75 * cost_.stage_bits / 8 * problem_.depth * problem_.width;
+  }
+
+  const Problem& problem_;
+  const FormatCost& cost_;
+  const Gpu& gpu_;
+};
+
+// The fused mainloops count in 32 bits, and move rows in 16-byte vectors. cuBLAS needs neither. The
+// limits on tokens are estimates: no GPU but Hopper was measured, and that only up to 20,000.
+bool MayFuse(const Problem& problem, const Gpu& gpu) {
   constexpr int64_t kMaxSide = 1 << 24;
-  const bool fits =
-      problem.depth > 0 && Max(Max(problem.depth, problem.width), problem.m) <= kMaxSide &&
-      problem.m * problem.width <= kMaxSide << 10 && (problem.depth | problem.width) % 16 == 0;
-  // Dequantizing into panels costs about as much as multiplying 330 tokens. With enough tokens that
-  // is less than a fused mainloop loses to cuBLAS.
-  return fits && problem.m <= (FusedMainloop(gpu) == Mainloop::kWgmma ? cost.fused_rows : 256);
+  return problem.depth > 0 && Max(problem.depth, problem.width) <= kMaxSide &&
+         problem.m * problem.width <= kMaxSide << 10 && (problem.depth | problem.width) % 16 == 0 &&
+         problem.m <= (IsHopper(gpu) ? 32768 : 256);
+}
+
+Mainloop TiledMainloop(const FormatCost& cost, int64_t tokens, bool dense, const Gpu& gpu) {
+  if (!IsHopper(gpu)) return Mainloop::kMma;
+  const bool is_few = tokens <= cost.gemv_tokens && IsOffered(Mainloop::kGemv, 0, cost, dense);
+  return is_few ? Mainloop::kGemv : Mainloop::kWgmma;
+}
+
+// The direct mainloop cannot split the depth among blocks, so a long one needs many channels.
+bool SuitsDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
+  return cost.piece_depth > 0 && !problem.backward && problem.m <= kDirectTiles[0].tokens &&
+         (problem.depth <= 8192 || problem.width >= 4 * gpu.sm_count);
+}
+
+// While there is more than one wave, a warp takes two fragments, which halves the reads of tokens,
+// and teams shrink until each warp has eight steps or more.
+Plan PlanDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
+  Plan plan{Mainloop::kDirect, 0};
+  const int warps = plan.shape().warps, wave = gpu.sm_count * plan.shape().blocks_per_sm;
+  const int64_t steps = CeilDiv(problem.depth, 4 * cost.piece_depth);
+  const auto blocks = [&] {
+    return CeilDiv(problem.width, 16 * (plan.tile + 1) * (warps >> plan.team_log2));
+  };
+  while (1 << plan.team_log2 < warps) ++plan.team_log2;
+  if (blocks() > wave) plan.tile = 1;
+  while (blocks() > wave && plan.team_log2 > 1 && steps < 8 << plan.team_log2) --plan.team_log2;
+  plan.blocks = blocks();
+  return plan;
 }
 
 }  // namespace
 
-Plan PlanDense(const Problem& problem, const FormatCost& cost, bool must_fuse, const Gpu& gpu) {
-  if (!must_fuse && !ShouldFuse(problem, cost, gpu)) return {Mainloop::kDequantize};
-  Plan best{};
-  int64_t fewest = INT64_MAX;
-  ForEachTile(problem, FusedMainloop(gpu), [&](Plan plan) {
-    for (; plan.splits <= Min(plan.steps, kMaxSplits) &&
-           PartialBytes(problem, plan.splits) <= kMaxScratchBytes;
-         ++plan.splits) {
-      const int64_t cycles = Cycles(problem, cost, gpu, plan);
-      if (cycles < fewest) best = plan, fewest = cycles;
-    }
+Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, const Gpu& gpu) {
+  Plan best{Mainloop::kDequantize};
+  if (cublas != Cublas::kCannot && !MayFuse(problem, gpu)) return best;
+  if (SuitsDirect(problem, cost, gpu)) return PlanDirect(problem, cost, gpu);
+  const CostModel model(problem, cost, gpu);
+  const Mainloop mainloop = TiledMainloop(cost, problem.m, true, gpu);
+  const bool competes = cublas != Cublas::kCannot && mainloop == Mainloop::kWgmma && problem.m > 64;
+  double fewest = competes ? model.Cublas(cublas == Cublas::kAfterUpdate) : INFINITY;
+  const auto consider = [&](const Plan& plan) {
+    if (const double cycles = model.Fused(plan); cycles < fewest) best = plan, fewest = cycles;
+  };
+  ForEachTile(problem, cost, gpu, mainloop, true, [&](const Plan& tiled) {
+    ForEachSplit(tiled, consider);
+    ForEachCluster(tiled, gpu, consider);
   });
   return best;
 }
@@ -99,13 +204,15 @@ Plan PlanDense(const Problem& problem, const FormatCost& cost, bool must_fuse, c
 Plan PlanGrouped(const Problem& problem, const FormatCost& cost, double mean, int64_t most,
                  const Gpu& gpu) {
   Plan best{};
-  int64_t fewest = INT64_MAX;
-  ForEachTile(problem, FusedMainloop(gpu), [&](const Plan& plan) {
-    const int tokens = plan.shape().tokens;
-    int64_t cycles = 0;
+  double fewest = INFINITY;
+  const CostModel model(problem, cost, gpu);
+  const int64_t likely = Min(most, std::ceil(mean + 1.5 * std::sqrt(mean)));
+  const Mainloop mainloop = TiledMainloop(cost, likely, false, gpu);
+  ForEachTile(problem, cost, gpu, mainloop, false, [&](const Plan& plan) {
+    double cycles = 0;
     for (const double deviations : {-1.5, -0.7, -0.2, 0.2, 0.7, 1.5}) {
       const int64_t size = Clamp(std::ceil(mean + deviations * std::sqrt(mean)), 1, most);
-      cycles += CeilDiv(size, tokens) * (tokens + cost.lone_cycles);
+      cycles += CeilDiv(size, plan.shape().tokens) * model.Slice(plan);
     }
     if (cycles < fewest) best = plan, fewest = cycles;
   });
@@ -131,8 +238,12 @@ Choice Choose(const Problem& problem, const Plan& plan, const Gpu& gpu) {
   if (plan.mainloop == Mainloop::kDequantize) {
     return {kDequantizeKernel, kGemmWorkspaceBytes + PanelWidth(problem, gpu) * problem.depth * 2};
   }
-  return {(plan.mainloop == Mainloop::kMma ? kMmaKernels : kWgmmaKernels)[plan.tile],
-          PartialBytes(problem, plan.splits)};
+  if (plan.mainloop == Mainloop::kDirect) return {kDirectKernels[plan.tile]};
+  if (plan.cluster > 1) return {kClusterKernel};
+  const auto& names = plan.mainloop == Mainloop::kMma    ? kMmaKernels
+                      : plan.mainloop == Mainloop::kGemv ? kGemvKernels
+                                                         : kWgmmaKernels;
+  return {names[plan.tile], PartialBytes(plan)};
 }
 
 }  // namespace paddle_ext::quantized_gemm

@@ -1,11 +1,12 @@
 // Tile schedulers: which tokens meet which matrix, and which thread block computes what.
 //
 // A scheduler has, for the host:
-//   MakePlan(problem, cost, must_fuse, gpu)   chooses the mainloop and the tile
+//   MakePlan(problem, cost, cublas, gpu)      chooses the mainloop and the tile
 //   ForEachMatrix(problem, body)              calls body(matrix, first token, tokens), on the CPU
 // and for the fused mainloops:
-//   kSplits                                   whether its plans may use split-K
-//   Count(plan)                               the number of work tiles
+//   kSplits                                   whether its plans may split tiles along the depth
+//   Count(plan)                               the number of work tiles, of which some may be empty
+//   MostWorkTiles(plan)                       an upper bound on that, which the host knows
 //   At(problem, plan, tokens, index)          one of them, for a tile of this many tokens
 #pragma once
 
@@ -18,16 +19,17 @@ namespace paddle_ext::quantized_gemm {
 struct WorkTile {
   int matrix, token, end_token;
   int across;  // The tile's place along the width.
-  int split, first_step, end_step;
+  int first_step, end_step;
+  int slot = -1;  // Where its partial sums go, if it is only part of a tile.
 };
 
-// Every token meets the one matrix. With few tiles, the depth is split as well.
+// Every token meets the one matrix. The tiles of the last wave may be split (plan.h).
 struct Dense {
   static constexpr bool kSplits = true;
 
-  Plan MakePlan(const Problem& problem, const FormatCost& cost, bool must_fuse,
+  Plan MakePlan(const Problem& problem, const FormatCost& cost, Cublas cublas,
                 const Gpu& gpu) const {
-    return PlanDense(problem, cost, must_fuse, gpu);
+    return PlanDense(problem, cost, cublas, gpu);
   }
 
   template <typename Body>
@@ -35,15 +37,40 @@ struct Dense {
     body(0, 0, problem.m);
   }
 
-  HOST_DEVICE int Count(const Plan& plan) const { return plan.work_tiles(); }
+  // A share is no longer than a tile, so it has parts of two at most.
+  HOST_DEVICE int Count(const Plan& plan) const {
+    return plan.whole_tiles() * plan.cluster + (plan.shares > 0 ? 2 * plan.blocks : 0);
+  }
+  int MostWorkTiles(const Plan& plan) const { return Count(plan); }
 
-  // Neighbouring work tiles share their tokens, so the weight stays in L2 and `in` streams through.
+  // Neighbouring tiles share their tokens, so the weight stays in L2 and `in` streams through.
+  static HOST_DEVICE WorkTile WholeTile(const Problem& problem, const Plan& plan, int tokens,
+                                        unsigned index) {
+    const int down = index / plan.tiles_across, across = index - down * plan.tiles_across;
+    return {0, down * tokens, static_cast<int>(problem.m), across, 0, plan.steps};
+  }
+
   HOST_DEVICE WorkTile At(const Problem& problem, const Plan& plan, int tokens,
                           unsigned index) const {
-    const int across = index % plan.tiles_across, rest = index / plan.tiles_across;
-    const int split = rest % plan.splits;
-    return {0,     rest / plan.splits * tokens,      static_cast<int>(problem.m),           across,
-            split, plan.steps * split / plan.splits, plan.steps * (split + 1) / plan.splits};
+    if (plan.cluster > 1) {
+      const unsigned tile = index / plan.cluster, part = index - tile * plan.cluster;
+      WorkTile work = WholeTile(problem, plan, tokens, tile);
+      work.first_step = part * plan.steps / plan.cluster;
+      work.end_step = (part + 1) * plan.steps / plan.cluster;
+      return work;
+    }
+    const int past_whole = index - plan.whole_tiles();
+    if (past_whole < 0) return WholeTile(problem, plan, tokens, index);
+    const int second = past_whole >= plan.blocks, share = past_whole - second * plan.blocks;
+    if (share >= plan.shares) return {};
+    const unsigned begin = plan.FirstStepOf(share), end = plan.FirstStepOf(share + 1);
+    const int split = begin / plan.steps + second, start = split * plan.steps;
+    WorkTile work = WholeTile(problem, plan, tokens, plan.whole_tiles() + split);
+    work.first_step = second ? 0 : begin - start;
+    work.end_step = Min(plan.steps, static_cast<int>(end) - start);
+    // From one part to the next, the share or the tile goes up, so their sum names each part.
+    if (work.end_step - work.first_step < plan.steps) work.slot = share + split;
+    return work;
   }
 };
 
@@ -81,7 +108,7 @@ struct Grouped {
   int* tile_count = nullptr;
   Tile* tiles = nullptr;  // Room for the plan's tiles_down, which is an upper bound.
 
-  Plan MakePlan(const Problem& problem, const FormatCost& cost, bool, const Gpu& gpu) const {
+  Plan MakePlan(const Problem& problem, const FormatCost& cost, Cublas, const Gpu& gpu) const {
     const auto [counts, count, tokens, capacity] = groups;
     // A capacity is set for the worst case, which seldom comes.
     const double mean = capacity ? capacity / 4.0 : 1.0 * tokens / count;
@@ -89,6 +116,7 @@ struct Grouped {
     const int each = plan.shape().tokens;
     plan.tiles_down =
         capacity ? count * CeilDiv(capacity, each) : tokens / each + Min(count, tokens);
+    plan.blocks = Min(plan.blocks, MostWorkTiles(plan));
     return plan;
   }
 
@@ -100,11 +128,12 @@ struct Grouped {
   }
 
   HOST_DEVICE int Count(const Plan& plan) const { return *tile_count * plan.tiles_across; }
+  int MostWorkTiles(const Plan& plan) const { return plan.whole_tiles(); }
 
   HOST_DEVICE WorkTile At(const Problem&, const Plan& plan, int, unsigned index) const {
     const Tile tile = tiles[index / plan.tiles_across];
     const int across = index % plan.tiles_across;
-    return {tile.matrix, tile.token, tile.end_token, across, 0, 0, plan.steps};
+    return {tile.matrix, tile.token, tile.end_token, across, 0, plan.steps};
   }
 };
 

@@ -1,50 +1,62 @@
-// The split-K reduction: out = epilogue(the sum over the splits of partials[splits, m, width]).
+// The end of stream-K (plan.h): out = epilogue(the sum of a split tile's partial sums).
 //
-// A thread makes four adjacent results, with the help of the threads below it where there are many
-// splits (common/partial_sums.cuh). The kernel starts early, behind the mainloop that it finishes.
+// The partial sums lie as the accumulators did (store.cuh), and those of one tile are adjacent. A
+// warp adds them up in order for one fragment and eight tokens, and then stores as a mainloop
+// would. The kernel starts early, behind the mainloop that it finishes, and lets the next one start
+// too.
 #pragma once
 
-#include "common/partial_sums.cuh"
-#include "quantized_gemm/kernel.h"
+#include "common/launch.cuh"
+#include "quantized_gemm/store.cuh"
 
 namespace paddle_ext::quantized_gemm {
 
-template <typename T, typename Epilogue>
-__global__ void __launch_bounds__(PartialSummer::kThreads, 8)
-    ReduceSplits(Problem problem, Epilogue epilogue, const float* partials, int splits,
-                 PartialSummer summer) {
-  constexpr int N = kVectorSize<float>, kSums = Epilogue::kSums;
-  const int64_t columns = problem.width / kSums, index = summer.FirstColumn<N>(blockIdx.x);
-  const bool inside = index < problem.m * columns;
-  const int64_t column = index % columns, offset = (index - column) * kSums + column;
-  WaitForPreviousKernel();
+inline constexpr int kReduceWarps = 4;
 
-  Vector<float, N> sums[kSums];
+template <typename Tile, typename Epilogue>
+__global__ void __launch_bounds__(kReduceWarps* kWarp, 8)
+    ReduceSplits(Problem problem, Epilogue epilogue, Plan plan, int tokens,
+                 const float4* partials) {
+  constexpr int kInFlight = 9;
+  LetNextKernelStart();
+  const unsigned warp = blockIdx.x * kReduceWarps + threadIdx.x / kWarp, octets = tokens / 8;
+  const unsigned fragment = warp % kTileFragments, octet = warp / kTileFragments % octets;
+  const unsigned split = warp / kTileFragments / octets;
+  const unsigned first = plan.ShareOf(split * plan.steps);
+  const unsigned count = plan.ShareOf((split + 1) * plan.steps - 1) + 1 - first;
+  WorkTile work = Dense::WholeTile(problem, plan, tokens, plan.whole_tiles() + split);
+  work.token += 8 * octet;
+  partials += PartialIndex(first + split, tokens, fragment, octet);
+  WaitForPreviousKernel();
+  // A tile that lies within one share has been stored already.
+  if (count == 1 || work.token >= work.end_token) return;
+
+  float acc[4] = {};
+  for (unsigned part = 0; part < count; part += kInFlight) {
+    float4 parts[kInFlight] = {};
 #pragma unroll
-  for (int section = 0; section < kSums; ++section) {
-    if (section > 0) __syncthreads();
-    sums[section] = summer.Sum<float, N>(partials + offset + section * columns, inside ? splits : 0,
-                                         problem.m * problem.width);
+    for (int i = 0; i < kInFlight; ++i) {
+      if (part + i < count && Tile::IsInside(problem, work, 16 * fragment)) {
+        parts[i] = partials[(part + i) * (tokens * kTileWidth / 4)];
+      }
+    }
+#pragma unroll
+    for (const float4& sums : parts) {
+      acc[0] += sums.x, acc[1] += sums.y, acc[2] += sums.z, acc[3] += sums.w;
+    }
   }
-  if (!summer.HasTotal() || !inside) return;
-  Vector<T, N>::From([&](int i) {
-    float own[kSums];
-#pragma unroll
-    for (int section = 0; section < kSums; ++section) own[section] = sums[section][i];
-    return epilogue.template At<T>(0, column + i, problem.width)(own);
-  }).Store(static_cast<T*>(problem.out) + index);
+  StoreResults<Tile>(acc, problem, epilogue, work, 16 * fragment);
 }
 
 template <typename Epilogue>
-Status LaunchReduceSplits(const Problem& problem, const Epilogue& epilogue, const float* partials,
-                          int splits, const Queue& queue) {
-  const PartialSummer summer(splits);
-  const int64_t blocks =
-      summer.Blocks(problem.m * problem.width / Epilogue::kSums, kVectorSize<float>);
-  const Grid grid{blocks, PartialSummer::kThreads, 0, 1, Start::kEarly};
+Status LaunchReduceSplits(const Problem& problem, const Epilogue& epilogue, const Plan& plan,
+                          const Queue& queue) {
+  const int tokens = plan.shape().tokens, warps = plan.split_tiles * kTileFragments * tokens / 8;
+  const Grid grid{warps / kReduceWarps, kReduceWarps * kWarp, 0, 1, Start::kEarly};
   return DispatchHalf(problem.dtype, [&](auto type) {
-    return LaunchKernel(ReduceSplits<decltype(type), Epilogue>, grid, queue, problem, epilogue,
-                        partials, splits, summer);
+    using EightTokens = Tile<decltype(type), false, Epilogue::kSums, Mainloop::kDirect, 0>;
+    return LaunchKernel(ReduceSplits<EightTokens, Epilogue>, grid, queue, problem, epilogue, plan,
+                        tokens, static_cast<const float4*>(queue.workspace));
   });
 }
 

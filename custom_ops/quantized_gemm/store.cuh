@@ -1,5 +1,5 @@
-// The end of a work tile: one fragment's accumulators go through the epilogue to `out`, or with
-// split-K to the partial sums.
+// The end of a work tile: one fragment's accumulators go through the epilogue to `out`, or for
+// part of a split tile to the partial sums.
 //
 // The accumulators are transposed (tile.cuh): a lane holds two tokens of one column. movmatrix
 // transposes each 8 x 8 block back, so that a lane holds adjacent columns of one token.
@@ -11,15 +11,15 @@ namespace paddle_ext::quantized_gemm {
 
 // One sum for each result. The two halves are 16 adjacent columns, so after a swap between
 // neighbouring lanes, each stores 8 bytes and two lanes fill 16.
-template <typename Tile, typename Kernel>
-DEVICE void StoreSingles(const typename Tile::Accumulators& acc, const Kernel& kernel,
-                         const WorkTile& work, int column) {
+template <typename Tile, typename Epilogue>
+DEVICE void StoreSingles(const typename Tile::Accumulators& acc, const Problem& problem,
+                         const Epilogue& epilogue, const WorkTile& work, int column) {
   using T = typename Tile::T;
-  const int width = kernel.width, odd = Lane::pair() % 2, token = work.token + Lane::row();
-  const auto low = kernel.epilogue.template At<T>(work.matrix, column + Lane::row(), width);
-  const auto high = kernel.epilogue.template At<T>(work.matrix, column + Lane::row() + 8, width);
+  const int width = problem.width, odd = Lane::pair() % 2, token = work.token + Lane::row();
+  const auto low = epilogue.template At<T>(work.matrix, column + Lane::row(), width);
+  const auto high = epilogue.template At<T>(work.matrix, column + Lane::row() + 8, width);
   const int tokens_left = work.end_token - token;
-  T* out = static_cast<T*>(kernel.out) + int64_t{token} * width + column + odd * 8 +
+  T* out = static_cast<T*>(problem.out) + int64_t{token} * width + column + odd * 8 +
            Lane::pair() / 2 * 4;
 #pragma unroll
   for (int ahead = 0; ahead < Tile::kTokens; ahead += 8, out += 8 * width) {
@@ -32,13 +32,13 @@ DEVICE void StoreSingles(const typename Tile::Accumulators& acc, const Kernel& k
 }
 
 // Two sums for each result. The two halves together make 8 columns.
-template <typename Tile, typename Kernel>
-DEVICE void StorePairs(const typename Tile::Accumulators& acc, const Kernel& kernel,
-                       const WorkTile& work, int column) {
+template <typename Tile, typename Epilogue>
+DEVICE void StorePairs(const typename Tile::Accumulators& acc, const Problem& problem,
+                       const Epilogue& epilogue, const WorkTile& work, int column) {
   using T = typename Tile::T;
-  const int width = kernel.width / 2, token = work.token + Lane::row();
-  const auto finish = kernel.epilogue.template At<T>(work.matrix, column + Lane::row(), 2 * width);
-  T* out = static_cast<T*>(kernel.out) + int64_t{token} * width + column + 2 * Lane::pair();
+  const int width = problem.width / 2, token = work.token + Lane::row();
+  const auto finish = epilogue.template At<T>(work.matrix, column + Lane::row(), 2 * width);
+  T* out = static_cast<T*>(problem.out) + int64_t{token} * width + column + 2 * Lane::pair();
 #pragma unroll
   for (int ahead = 0; ahead < Tile::kTokens; ahead += 8) {
     const int i = ahead / 2;
@@ -50,31 +50,85 @@ DEVICE void StorePairs(const typename Tile::Accumulators& acc, const Kernel& ker
   }
 }
 
-// `partials` is [splits, m, width].
+template <typename Tile, typename Epilogue>
+DEVICE void StoreResults(const typename Tile::Accumulators& acc, const Problem& problem,
+                         const Epilogue& epilogue, const WorkTile& work, int first_row) {
+  if (!Tile::IsInside(problem, work, first_row)) return;
+  if constexpr (Tile::kSections == 1) {
+    StoreSingles<Tile>(acc, problem, epilogue, work, Tile::ColumnOf(work, first_row));
+  } else {
+    StorePairs<Tile>(acc, problem, epilogue, work, Tile::ColumnOf(work, first_row));
+  }
+}
+
+// The partial sums are float4[slot][octet of tokens][fragment][lane], just as the lanes hold them.
+DEVICE unsigned PartialIndex(unsigned slot, unsigned tokens, unsigned fragment, unsigned octet) {
+  return ((slot * (tokens / 8) + octet) * kTileFragments + fragment) * kWarp + Lane::index();
+}
+
 template <typename Tile>
-DEVICE void StorePartials(const typename Tile::Accumulators& acc, const Problem& problem,
-                          const WorkTile& work, int column, float* partials) {
-  const int width = problem.width, token = work.token + 2 * Lane::pair();
-  const int tokens_left = work.end_token - token, half_gap = Tile::kSections == 1 ? 8 : width / 2;
-  partials += (work.split * problem.m + token) * width + column + Lane::row();
+DEVICE void StorePartials(const typename Tile::Accumulators& acc, const WorkTile& work,
+                          int first_row, float4* partials) {
 #pragma unroll
-  for (int i = 0; i < Tile::kTokens / 2; ++i) {
-    const int ahead = i / 4 * 8 + i % 2;
-    if (ahead < tokens_left) partials[int64_t{ahead} * width + i % 4 / 2 * half_gap] = acc[i];
+  for (int octet = 0; octet < Tile::kTokens / 8; ++octet) {
+    if (work.token + 8 * octet >= work.end_token) break;
+    Vector<float, 4>::From([&](int i) {
+      return acc[4 * octet + i];
+    }).Store(partials + PartialIndex(work.slot, Tile::kTokens, first_row / 16, octet));
+  }
+}
+
+// The update that a work tile must add to its sums. Of a split tile's parts, the first adds it.
+template <typename Kernel>
+DEVICE LowRank UpdateOf(const Kernel& kernel, const WorkTile& work) {
+  if constexpr (kHasUpdate<typename Kernel::Epilogue>) {
+    if (work.first_step == 0) return kernel.epilogue.update;
+  }
+  return {};
+}
+
+// The fragment of operand A that holds ranks [first, first + 16) of the update's right factor.
+template <typename Tile>
+DEVICE void LoadUpdateFragment(uint32_t (&a)[4], const Problem& problem, const LowRank& update,
+                               const WorkTile& work, int first_row, int first) {
+  const int pairs = update.rank / 2,
+            column = min(Tile::ColumnOf(work, first_row), int(problem.width) - 16);
+  const uint32_t* right = static_cast<const uint32_t*>(update.right) +
+                          int64_t{column + Lane::row()} * pairs + first / 2 + Lane::pair();
+#pragma unroll
+  for (int i = 0; i < 4; ++i) a[i] = right[i % 2 * 8 * pairs + i / 2 * 4];
+}
+
+// acc += right @ left^T with mma.sync, as further steps along the depth. Both factors are small and
+// in L2, so the fragments come straight from there.
+template <typename Tile, typename Kernel>
+DEVICE void AddUpdate(typename Tile::Accumulators& acc, const Kernel& kernel, const WorkTile& work,
+                      int first_row) {
+  const LowRank update = UpdateOf(kernel, work);
+  const int pairs = update.rank / 2, last = work.end_token - 1 - work.token;
+  const uint32_t* left =
+      static_cast<const uint32_t*>(update.left) + int64_t{work.token} * pairs + Lane::pair();
+#pragma unroll 1
+  for (int first = 0; first < 2 * pairs; first += 16, left += 8) {
+    uint32_t a[4];
+    LoadUpdateFragment<Tile>(a, kernel, update, work, first_row, first);
+#pragma unroll
+    for (int octet = 0; octet < Tile::kTokens / 8; ++octet) {
+      const uint32_t* token = left + min(8 * octet + int(Lane::row()), last) * pairs;
+      const uint32_t b[2] = {token[0], token[4]};
+      Mma<typename Tile::T>(acc + 4 * octet, a, b);
+    }
   }
 }
 
 template <typename Tile, typename Kernel>
 DEVICE void Store(const typename Tile::Accumulators& acc, const Kernel& kernel,
-                  const WorkTile& work, int first_row, float* partials) {
-  const int column = work.across * Tile::kSectionWidth + Tile::OffsetOf(first_row, 0);
-  if (column >= kernel.width / Tile::kSections) return;
-  if (Kernel::Scheduler::kSplits && partials) {
-    StorePartials<Tile>(acc, kernel, work, column, partials);
-  } else if constexpr (Tile::kSections == 1) {
-    StoreSingles<Tile>(acc, kernel, work, column);
+                  const WorkTile& work, int first_row, float4* partials) {
+  if (!Tile::IsInside(kernel, work, first_row)) return;
+  if (Kernel::Scheduler::kSplits && work.slot >= 0) {
+    StorePartials<Tile>(acc, work, first_row, partials);
   } else {
-    StorePairs<Tile>(acc, kernel, work, column);
+    StoreResults<Tile>(acc, kernel, kernel.epilogue, work, first_row);
   }
 }
 

@@ -29,6 +29,8 @@
 
 namespace paddle_ext::quantized_gemm {
 
+inline constexpr int kTileFragments = kTileWidth / 16;
+
 // The first element of the weight that a stage holds.
 struct Origin {
   int matrix, k, channel;
@@ -44,16 +46,18 @@ struct Lane {
 // An epilogue that takes two sums needs both in one lane. Its tile therefore has two sections: 64
 // channels from the first half of the width, and the same 64 from the second. Half 0 of each
 // fragment then lies in the first section, and half 1 in the second.
-template <typename T_, bool kBackward_, int kSections_, int kTokens_, int kDepth_, int kWarps_,
-          int kBlocksPerSm_>
+template <typename T_, bool kBackward_, int kSections_, Mainloop kMainloop_, int kIndex,
+          bool kLevels_ = false>
 struct Tile {
   using T = T_;
   static constexpr bool kBackward = kBackward_;
-  static constexpr int kSections = kSections_, kTokens = kTokens_, kDepth = kDepth_,
-                       kWarps = kWarps_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr bool kLevels = kLevels_;  // See mainloop_gemv.cuh.
+  static constexpr Mainloop kMainloop = kMainloop_;
+  static constexpr TileShape kShape = ShapeOf(kMainloop, kIndex);
+  static constexpr int kSections = kSections_, kTokens = kShape.tokens, kDepth = kShape.depth,
+                       kWarps = kShape.warps, kBlocksPerSm = kShape.blocks_per_sm;
   static constexpr int kSectionWidth = kTileWidth / kSections;
   static constexpr int kChunks = kDepth / kChunk;
-  static constexpr int kFragments = kTileWidth / 16 / kWarps;  // For each warp.
   // In a stage, each section holds kGroups chunks of K by kChannels of W.
   static constexpr int kGroups = (kBackward ? kTileWidth : kDepth) / kChunk;
   static constexpr int kChannels = kBackward ? kDepth : kSectionWidth;
@@ -73,24 +77,45 @@ struct Tile {
   static HOST_DEVICE constexpr unsigned OffsetOf(unsigned first_row, unsigned half) {
     return kSections == 1 ? first_row + 8 * half : first_row / 2;
   }
+
+  // The first column of `out` that a fragment gives, and whether there is such a column.
+  static DEVICE int ColumnOf(const WorkTile& work, unsigned first_row) {
+    return work.across * kSectionWidth + OffsetOf(first_row, 0);
+  }
+  static DEVICE bool IsInside(const Problem& problem, const WorkTile& work, unsigned first_row) {
+    return ColumnOf(work, first_row) < problem.width / kSections;
+  }
 };
+
+template <typename Kernel, typename Tile>
+using DecoderOf = typename Kernel::Format::template Decoder<Tile>;
 
 // One step's operands in shared memory.
 template <typename Kernel, typename Tile>
 struct Stage {
-  using Decoder = typename Kernel::Format::template Decoder<Tile>;
-
   Box<2 * kChunk, Tile::kTokens> in[Tile::kChunks];
-  typename Decoder::Packed packed;
+  typename DecoderOf<Kernel, Tile>::Packed packed;
 
   template <typename Copy>
-  HOST_DEVICE void ForEachBox(const Kernel& kernel, const WorkTile& work, int step, Copy copy) {
-    Decoder::ForEachBox(kernel.weight, Tile::OriginOf(work, step), packed, copy);
+  HOST_DEVICE void ForEachWeightBox(const Kernel& kernel, const WorkTile& work, int step,
+                                    Copy copy) {
+    DecoderOf<Kernel, Tile>::ForEachBox(kernel.weight, Tile::OriginOf(work, step), packed, copy);
+  }
+
+  template <typename Copy>
+  HOST_DEVICE void ForEachTokenBox(const Kernel& kernel, const WorkTile& work, int step,
+                                   Copy copy) {
     UNROLL
     for (int chunk = 0; chunk < Tile::kChunks; ++chunk) {
       copy(in[chunk], View{kernel.in, 2 * kernel.depth, work.end_token},
            Corner{2 * (step * Tile::kDepth + chunk * kChunk), work.token});
     }
+  }
+
+  template <typename Copy>
+  DEVICE void ForEachBox(const Kernel& kernel, const WorkTile& work, int step, Copy copy) {
+    ForEachWeightBox(kernel, work, step, copy);
+    ForEachTokenBox(kernel, work, step, copy);
   }
 };
 

@@ -1,30 +1,24 @@
 // Dequantizing and quantizing int8 and int4 weights on the CPU.
 #include "common/parallel.h"
+#include "weight_only/cpu_decoder.h"
 #include "weight_only/pack.h"
 
 namespace paddle_ext::weight_only {
 namespace {
 
-// Writes the panel as [n, k]. The values are rounded to T, as on the GPU.
-template <typename T, int kBits>
+// Writes the panel as [n, k]. The quicker way to round does not keep the sign of a zero.
+template <typename T, int kBits, bool kSignedZeros = false>
 void Dequantize(const PackedWeight& weight, const Panel& panel, float* out) {
-  using L = Layout<kBits>;
+  const auto store = [&](int octet, const Floats& values) ALWAYS_INLINE {
+    *reinterpret_cast<UnalignedFloats*>(out + 8 * octet) = values;
+  };
   for (int64_t n = panel.first_n; n < panel.first_n + panel.n; ++n) {
-    for (int64_t k = panel.first_k; k < panel.first_k + panel.k; k += kTileDepth) {
-      const float scale = Widen(static_cast<T*>(weight.scale)[weight.ScaleRow(k) * weight.n + n]);
-      const uint8_t* piece = weight.codes + L::PieceOffset(k, n, weight.k);
-      for (int p = 0; p < kTileDepth / L::kPieceDepth; ++p, piece += kPieceBytes) {
-        // As 16-bit units a piece is in the order of k, with one octet in each field.
-        uint16_t units[8];
-        memcpy(units, piece, kPieceBytes);
-        for (int octet = 0; octet < L::kPieceOctets; ++octet, out += 8) {
-#pragma omp simd
-          for (int i = 0; i < 8; ++i) {
-            const int level = (int{units[i]} >> octet * kBits & L::kMask) - L::kZero;
-            out[i] = Widen(Narrow<T>(level * scale));
-          }
-        }
-      }
+    const ChannelDecoder<T, kBits> decoder(weight, n);
+    const int64_t end = panel.first_k + panel.k;
+    const bool modest = !kSignedZeros && panel.k > 0 && decoder.IsModest(panel.first_k, end);
+    for (int64_t k = panel.first_k; k < end; k += kTileDepth, out += kTileDepth) {
+      modest ? decoder.template ForEachWeights<true>(k, store)
+             : decoder.template ForEachWeights<false>(k, store);
     }
   }
 }
@@ -36,7 +30,7 @@ void DequantizeRows(const WeightDequantize& job) {
   ParallelForEach(weight.k / kTileDepth, kTileDepth * weight.n, [&](int64_t tile) {
     for (int64_t n = 0; n < weight.n; n += kChannels) {
       float block[kChannels][kTileDepth];
-      Dequantize<T, kBits>(weight, {tile * kTileDepth, kTileDepth, n, kChannels}, block[0]);
+      Dequantize<T, kBits, true>(weight, {tile * kTileDepth, kTileDepth, n, kChannels}, block[0]);
       for (int k = 0; k < kTileDepth; ++k) {
         T* out = static_cast<T*>(job.out) + (tile * kTileDepth + k) * weight.n + n;
         for (int c = 0; c < kChannels; ++c) out[c] = Narrow<T>(block[c][k]);

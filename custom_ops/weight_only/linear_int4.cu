@@ -1,7 +1,7 @@
 // The linear layer's GPU kernels for int4. Each format has its own file, so that they compile in
 // parallel.
 #include "quantized_gemm/launch.cuh"
-#include "weight_only/decoder.cuh"
+#include "weight_only/reader.cuh"
 
 namespace paddle_ext::quantized_gemm {
 

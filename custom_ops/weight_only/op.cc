@@ -1,7 +1,7 @@
-// weight_only_linear, its layer and their gradients, and the conversions to and from the packed
+// weight_only_linear, its layers and their gradients, and the conversions to and from the packed
 // weight.
-#include "binding/register.h"
-#include "quantized_gemm/linear_steps.h"
+#include "lora/steps.h"
+#include "weight_only/fp8_grad.h"
 #include "weight_only/weight_only.h"
 
 namespace paddle_ext::weight_only {
@@ -88,6 +88,20 @@ struct LinearWeight {
   static void Visit(const Call& call, Body body) {
     VisitFormat(WeightOf(call, call["weight"], call["weight_scale"]), body);
   }
+
+  // The CPU always rounds to fp8 when asked, and a GPU only where that is faster.
+  template <typename Kernel>
+  static void RunGrad(const Call& call, const Kernel& kernel) {
+    const Fp8Grad fp8{kernel.weight, kernel.m, kernel.in, kernel.out};
+    const Gpu* gpu = call.device->gpu();
+    if (!call.attr<bool>("fp8_grad") || (gpu && !fp8.IsFasterOn(*gpu))) return call.Execute(kernel);
+    call.Execute(fp8);
+    if (const LowRank& update = kernel.epilogue.update; update.rank > 0) {
+      Gemm gemm = update.Into(kernel.dtype, kernel.m, kernel.width, kernel.out);
+      gemm.accumulate = true;
+      call.Execute(gemm);
+    }
+  }
 };
 
 constexpr Steps kQuantizeSteps{
@@ -155,6 +169,20 @@ const Op kBackward{"weight_only_linear_backward",
                    {},
                    kLinear.attrs,
                    Linear::kBackward};
+
+// Exported models hold the ops above, so a further attribute needs a new name.
+Op WithFp8(std::string name, Op op) {
+  op.name = std::move(name);
+  op.attrs.push_back({"fp8_grad", AttrType::kBool});
+  return op;
+}
+
+const Op kFp8Linear = WithFp8("weight_only_linear_fp8", kLinear);
+const Op kFp8Layer = WithFp8("weight_only_layer_fp8", kLayer);
+const Op kFp8Backward = WithFp8("weight_only_linear_fp8_backward", kBackward);
+const Op kLoraLayer = lora::WithAdapter("weight_only_lora_layer", kFp8Layer,
+                                        lora::PackedSteps<LinearWeight>::kForward);
+
 const Op kQuantize{
     "weight_quantize", {{"x"}}, {"out", "scale"}, {kAlgo, kArch, kGroupSize}, kQuantizeSteps};
 const Op kDequantize{
@@ -163,12 +191,17 @@ const Op kConvert{"convert_arch70", {{"x"}}, {"out"}, {kAlgo}, kConvertSteps};
 
 const std::vector<std::string> kWeight = {"weight", "weight_scale"};
 
+const Gradient kLinearGradients[] = {{"x", kWeight}, {"bias", kWeight}};
+const Gradient kLayerGradients[] = {{"x", kWeight}, {"bias", {"weight", "bias", "weight_scale"}}};
+
 const bool kRegistered[] = {
-    RegisterDifferentiable<kLinear>({{"x", kWeight}, {"bias", kWeight}}, {{"out_grad"}},
-                                    Linear::kBackward),
-    RegisterDifferentiable<kLayer>({{"x", kWeight}, {"bias", {"weight", "bias", "weight_scale"}}},
-                                   {{"out_grad"}}, Linear::kBackward),
+    RegisterDifferentiable<kLinear>(kLinearGradients, {{"out_grad"}}, Linear::kBackward),
+    RegisterDifferentiable<kFp8Linear>(kLinearGradients, {{"out_grad"}}, Linear::kBackward),
+    RegisterDifferentiable<kLayer>(kLayerGradients, {{"out_grad"}}, Linear::kBackward),
+    RegisterDifferentiable<kFp8Layer>(kLayerGradients, {{"out_grad"}}, Linear::kBackward),
+    lora::RegisterPacked<kLoraLayer, LinearWeight>(kWeight),
     RegisterCallableBackward<kBackward>({"x"}),
+    RegisterCallableBackward<kFp8Backward>({"x"}),
     Register<kQuantize>(),
     Register<kDequantize>(),
     Register<kConvert>()};

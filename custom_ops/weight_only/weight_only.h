@@ -13,20 +13,23 @@ using quantized_gemm::Panel;
 // See quantized_gemm/kernel.h. A dequantized panel is stored as [n, k], the order of the codes.
 template <int kBits>
 struct Format : PackedWeight {
-  static constexpr bool kStacks = true;
+  static constexpr bool kStacks = true, kDotsOnCpu = true;
 
-  static constexpr FormatCost Cost(bool) {
-    constexpr int kCycles = kBits == 4 ? 48 : 90;
-    return {kBits + 2, kCycles, kCycles, 32768};
+  static constexpr FormatCost Cost(bool backward) {
+    const int cycles = kBits == 4 ? (backward ? 68 : 63) : (backward ? 80 : 94);
+    return {kBits + 2, cycles, backward ? 0 : 8, Layout<kBits>::kPieceDepth};
   }
 
   quantized_gemm::WeightSizes sizes() const { return {k, n}; }
   Operand DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const;
+  void DotOnCpu(int64_t matrix, const Panel& panel, const quantized_gemm::Dots& dots) const;
   Status LaunchDequantize(const Panel& panel, void* out, Operand* operand,
                           const Queue& queue) const;
 
   template <typename Tile>
   class Decoder;
+  template <typename T>
+  class Reader;
 };
 
 using Int8 = Format<8>;

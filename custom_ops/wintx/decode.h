@@ -34,7 +34,7 @@ HOST_DEVICE uint32_t Code(uint8_t byte, float code_scale, float code_zp) {
 HOST_DEVICE float Level(uint32_t code, int row) { return SignedField<6>(code, 9 - 3 * row); }
 
 HOST_DEVICE int LocalScale(uint8_t byte, int64_t nibble) {
-  return nibble % 2 == 0 ? byte >> 4 : byte & 15;
+  return byte >> (nibble % 2 == 0 ? 4 : 0) & 15;
 }
 
 }  // namespace int2_format

@@ -9,29 +9,31 @@ namespace paddle_ext::wintx::int2_format {
 
 // A column's map from a byte to its code: Code(), in four instructions.
 //
-// In bits 16 to 23 of a float, a byte is worth 2^-133 of itself, with no conversion. The map is
-// scaled to suit, by powers of two that change no rounding while code_scale is below 2^88.
+// Read as a float, a byte is worth 2^-149 of itself, with no conversion. The map is scaled to suit,
+// by powers of two that change no rounding while code_scale is below 2^72.
 class Codebook {
  public:
   Codebook() = default;
   DEVICE Codebook(float code_scale, float code_zp)
-      : scale_(code_scale * 0x1p40f), zp_(code_zp * 0x1p-93f) {}
+      : scale_(code_scale * 0x1p56f), zp_(code_zp * 0x1p-93f) {}
 
-  // For byte `index` of `word`.
-  DEVICE uint32_t CodeOf(uint32_t word, unsigned index) const {
-    const float byte = __uint_as_float(__byte_perm(word, 0, 0x4044 | index << 8));
-    return __float2int_rd(__fmaf_rn(__fmaf_rn(byte, scale_, zp_), 0x1p93f, 0.5f));
+  DEVICE uint32_t CodeOf(uint32_t byte) const {
+    return __float2int_rd(__fmaf_rn(__fmaf_rn(__uint_as_float(byte), scale_, zp_), 0x1p93f, 0.5f));
   }
 
   // The byte's rows 2 and 3 in the low bits of the two halves, and rows 0 and 1 six bits higher.
-  DEVICE uint32_t RowsOf(uint32_t word, unsigned index) const {
-    const uint32_t code = CodeOf(word, index);
+  DEVICE uint32_t RowsOf(uint32_t byte) const {
+    const uint32_t code = CodeOf(byte);
     return __byte_perm(code >> 3, code, 0x5410);
   }
 
  private:
   float scale_, zp_;
 };
+
+DEVICE uint32_t ByteOf(uint32_t word, unsigned index) {
+  return __byte_perm(word, 0, 0x4440 | index);
+}
 
 // local * super for each half. That product does not fit T, and q times it must round only once.
 // fp16 can hold q * local. bf16 cannot, so it gets the product as a rounded part and a remainder

@@ -23,7 +23,7 @@ class InterleavedInt2::Decoder {
  public:
   struct Packed {
     quantized_gemm::Box<128, kBlocksAcross, Tile::kGroups> bytes[Tile::kSections];
-    quantized_gemm::Box<Tile::kChannels> local[Tile::kSections];  // A stage's groups share a byte.
+    quantized_gemm::Box<Tile::kChannels, CeilDiv(Tile::kGroups, 2)> local[Tile::kSections];
   };
 
   template <typename Copy>
@@ -59,25 +59,23 @@ class InterleavedInt2::Decoder {
 
   DEVICE void Load(const WintxWeight& weight, const Origin& origin, const Packed& packed,
                    int chunk) {
-    if (chunk == 0) locals_ = 0;
+    uint32_t locals = 0;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const unsigned section = Tile::SectionOf(half), offset = Tile::OffsetOf(first_row_, half);
-      if (chunk == 0) {
-        locals_ |= packed.local[section].template Read<uint8_t>(offset + Lane::row()) << 16 * half;
-      }
+      locals |= *packed.local[section].At(chunk / 2, offset + Lane::row()) << 16 * half;
       bytes_[half] = packed.bytes[section].template Read<uint32_t>(
           Lane::index(), chunk * kBlocksAcross + offset / 8);
     }
     const unsigned group = static_cast<unsigned>(origin.k) / kWintxGroup + chunk;
     const bool inside = chunk == 0 || group < static_cast<unsigned>(weight.groups);
-    steps_ = int2_format::Steps<T>::Of(inside ? locals_ >> (group % 2 ? 0 : 4) : 0, supers_);
+    steps_ = int2_format::Steps<T>::Of(inside ? locals >> (group % 2 ? 0 : 4) : 0, supers_);
   }
 
   DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t rows = books_[half].RowsOf(bytes_[half], slice);
+      const uint32_t rows = books_[half].RowsOf(int2_format::ByteOf(bytes_[half], slice));
       a[half] = steps_.Spread(half).Times(rows >> 6);
       a[half + 2] = steps_.Spread(half).Times(rows);
     }
@@ -87,8 +85,8 @@ class InterleavedInt2::Decoder {
   unsigned first_row_;
   int2_format::Codebook books_[2];
   uint32_t bytes_[2];
-  // Each of these three holds a 16-bit value for each half of the fragment.
-  uint32_t supers_, locals_;
+  // These two hold a 16-bit value for each half of the fragment.
+  uint32_t supers_;
   int2_format::Steps<T> steps_;
 };
 

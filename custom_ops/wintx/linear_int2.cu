@@ -18,7 +18,7 @@ DEVICE uint32_t FromLane(uint32_t value, unsigned lane) { return __shfl_sync(~0u
 template <typename Tile>
 struct Codes {
   Box<Tile::kChannels, 16 * Tile::kGroups> bytes;
-  Box<Tile::kChannels> local;  // A stage's groups share a byte.
+  Box<Tile::kChannels, CeilDiv(Tile::kGroups, 2)> local;  // Two groups share a byte.
 
   template <typename Copy>
   HOST_DEVICE void ForEachBox(const WintxWeight& weight, int k, int n, Copy copy) {
@@ -70,7 +70,7 @@ class Int2Forward {
     const unsigned owner = Lane::row() / 2 * 4 + Lane::pair() / 2 * 2 + Lane::row() % 2;
 #pragma unroll
     for (int later = 0; later < 2; ++later) {
-      const uint32_t rows = book_.RowsOf(bytes_[slice], 2 * later + odd);
+      const uint32_t rows = book_.RowsOf(ByteOf(bytes_[slice], 2 * later + odd));
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         a[2 * later + lower] =
@@ -85,6 +85,85 @@ class Int2Forward {
   uint32_t bytes_[4];
   uint32_t supers_, locals_;  // With a half for each of the lane's two rows, as in steps_.
   Steps<T> steps_;
+};
+
+// For few tokens (quantized_gemm/mainloop_gemv.cuh), which are reordered instead of the weights. In
+// each slice, lane (row, pair) takes all four weights of one byte of each of its two channels.
+template <typename Tile>
+class Int2Levels {
+  using T = typename Tile::T;
+  static_assert(Tile::kSections == 1);
+
+  // The lane's bytes are in four adjacent packed rows. Lanes 2 and 3 of each four start with the
+  // third, so that a warp's reads fall on different banks.
+  static DEVICE unsigned PackedRow(int slice) {
+    return 4 * Lane::pair() + (slice ^ (Lane::pair() & 2));
+  }
+
+ public:
+  using Packed = Codes<Tile>;
+
+  template <typename Copy>
+  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
+                                     Packed& packed, Copy copy) {
+    packed.ForEachBox(weight, origin.k, origin.channel, copy);
+  }
+
+  static constexpr int kOffset = 64 + 32;
+
+  template <typename Box>
+  static DEVICE void LoadTokens(const Box& in, int octet, uint32_t (&b)[8]) {
+    const unsigned token = 8 * octet + Lane::row();
+#pragma unroll
+    for (int slice = 0; slice < 4; slice += 2) {
+      const uint4 eight = in.template Read<uint4>(PackedRow(slice) / 2, token);
+      memcpy(b + 2 * slice, &eight, sizeof(eight));
+    }
+  }
+
+  DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
+    first_row_ = first_row;
+    const int first = Min(origin.channel + first_row, weight.columns - 16) + Lane::row();
+    const T* super = static_cast<const T*>(weight.super_scale) + first;
+    supers_ = super[0].bits | uint32_t{super[8].bits} << 16;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      books_[half] = {weight.code_scale[first + 8 * half], weight.code_zp[first + 8 * half]};
+    }
+  }
+
+  DEVICE void Load(const WintxWeight&, const Origin&, const Packed& packed, int chunk) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned own = 8 * half + Lane::row();
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) {
+        bytes_[slice][half] =
+            packed.bytes.At(PackedRow(slice), first_row_)[chunk * 16 * Tile::kChannels + own];
+      }
+      const int local = LocalScale(packed.local.At(chunk / 2, first_row_)[own], chunk);
+      scales_[half] = local * WidenFromPair<T>(supers_, half);
+    }
+  }
+
+  DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      // The upper half is shifted so that its rows 1 and 3 lie where the lower has rows 0 and 2.
+      const uint32_t code = books_[half].CodeOf(bytes_[slice][half]);
+      const uint32_t rows = __byte_perm(code, code << 3, 0x5410);
+      a[half] = Pairs<T>::template OffsetField<6>(rows, 9);
+      a[half + 2] = Pairs<T>::template OffsetField<6>(rows, 3);
+    }
+  }
+
+  DEVICE float Scale(int half) const { return scales_[half]; }
+
+ private:
+  unsigned first_row_;
+  Codebook books_[2];
+  uint32_t supers_, bytes_[4][2];
+  float scales_[2];
 };
 
 // Lane (row, pair) expands packed row row / 2, at channel 4 * pair + 2 * (row % 2) and the next.
@@ -129,8 +208,9 @@ class Int2Backward {
     for (int slice = 0; slice < 4; ++slice) {
       const float2 scale = packed.code_scale.template Read<float2>(own + 8 * slice);
       const float2 zp = packed.code_zp.template Read<float2>(own + 8 * slice);
-      codes_[slice] = __byte_perm(Codebook(scale.x, zp.x).CodeOf(bytes[slice], byte),
-                                  Codebook(scale.y, zp.y).CodeOf(bytes[slice], byte + 1), 0x5410);
+      codes_[slice] =
+          __byte_perm(Codebook(scale.x, zp.x).CodeOf(ByteOf(bytes[slice], byte)),
+                      Codebook(scale.y, zp.y).CodeOf(ByteOf(bytes[slice], byte + 1)), 0x5410);
     }
   }
 

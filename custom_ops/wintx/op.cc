@@ -1,6 +1,5 @@
-// winx_unzip; and wintx_linear, its layer and their gradients.
-#include "binding/register.h"
-#include "quantized_gemm/linear_steps.h"
+// winx_unzip; and wintx_linear, its layers and their gradients.
+#include "lora/steps.h"
 #include "wintx/wintx.h"
 
 namespace paddle_ext::wintx {
@@ -112,6 +111,11 @@ struct LinearWeight {
     const PlainLayout weight{WeightOf(call)};
     weight.format == WintxFormat::kInt2 ? body(Int2{weight}) : body(Int25{weight});
   }
+
+  template <typename Kernel>
+  static void RunGrad(const Call& call, const Kernel& kernel) {
+    call.Execute(kernel);
+  }
 };
 
 using Linear = quantized_gemm::LinearSteps<LinearWeight>;
@@ -137,6 +141,8 @@ const Op kLinear{
     "wintx_linear", Inputs({{"x"}}, {Optional("bias")}), {"out"}, kAttrs, Linear::kForward};
 const Op kLayer{
     "wintx_layer", kLinear.inputs, {"out"}, quantized_gemm::WithFeatures(kAttrs), Linear::kForward};
+const Op kLoraLayer =
+    lora::WithAdapter("wintx_lora_layer", kLayer, lora::PackedSteps<LinearWeight>::kForward);
 const Op kBackward{
     "wintx_linear_backward", Inputs({{"x"}}, {{"out_grad"}}), {}, kAttrs, Linear::kBackward};
 
@@ -146,6 +152,7 @@ const bool kRegistered[] = {
                                     Linear::kBackward),
     RegisterDifferentiable<kLayer>({{"x", WeightAnd()}, {"bias", WeightAnd({"bias"})}},
                                    {{"out_grad"}}, Linear::kBackward),
+    lora::RegisterPacked<kLoraLayer, LinearWeight>(WeightAnd()),
     RegisterCallableBackward<kBackward>({"x"})};
 
 }  // namespace

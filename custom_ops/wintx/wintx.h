@@ -5,6 +5,7 @@
 
 namespace paddle_ext::wintx {
 
+using quantized_gemm::Dots;
 using quantized_gemm::FormatCost;
 using quantized_gemm::Panel;
 
@@ -68,9 +69,10 @@ Status Launch(const WinxUnzip& unzip, const Queue& queue);
 // The formats of the quantized GEMM (quantized_gemm/kernel.h). The first two are one matrix in the
 // plain layout, whose panels winx_unzip's kernels dequantize.
 struct PlainLayout : WintxWeight {
-  static constexpr bool kStacks = false;
+  static constexpr bool kStacks = false, kDotsOnCpu = true;
 
   Operand DequantizeOnCpu(int64_t, const Panel& panel, float* out) const;
+  void DotOnCpu(int64_t, const Panel& panel, const Dots& dots) const;
 
   Status LaunchDequantize(const Panel& panel, void* out, Operand* operand,
                           const Queue& queue) const;
@@ -81,30 +83,38 @@ class Int2Forward;
 template <typename Tile>
 class Int2Backward;
 template <typename Tile>
+class Int2Levels;
+template <typename Tile>
 class Int25Forward;
 template <typename Tile>
 class Int25Backward;
+template <typename Tile>
+class Int25Levels;
 
 struct Int2 : PlainLayout {
   static constexpr FormatCost Cost(bool backward) {
-    return backward ? FormatCost{4, 120, 160, 1280} : FormatCost{3, 90, 130, 1792};
+    return backward ? FormatCost{4, 168} : FormatCost{3, 121, 8};
   }
 
   template <typename Tile>
-  using Decoder = std::conditional_t<Tile::kBackward, Int2Backward<Tile>, Int2Forward<Tile>>;
+  using Decoder =
+      std::conditional_t<Tile::kBackward, Int2Backward<Tile>,
+                         std::conditional_t<Tile::kLevels, Int2Levels<Tile>, Int2Forward<Tile>>>;
 };
 
 struct Int25 : PlainLayout {
-  static constexpr FormatCost Cost(bool) { return {4, 90, 130, 1792}; }
+  static constexpr FormatCost Cost(bool backward) { return {4, 130, backward ? 0 : 16}; }
 
   template <typename Tile>
-  using Decoder = std::conditional_t<Tile::kBackward, Int25Backward<Tile>, Int25Forward<Tile>>;
+  using Decoder =
+      std::conditional_t<Tile::kBackward, Int25Backward<Tile>,
+                         std::conditional_t<Tile::kLevels, Int25Levels<Tile>, Int25Forward<Tile>>>;
 };
 
 // A stack of int2 matrices as FastDeploy holds its experts, with interleaved bytes and shuffled
 // rows.
 struct InterleavedInt2 : WintxWeight {
-  static constexpr bool kStacks = true;
+  static constexpr bool kStacks = true, kDotsOnCpu = false;
   static constexpr FormatCost Cost(bool) { return Int2::Cost(false); }
 
   Operand DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const;

@@ -74,7 +74,7 @@ def announce(names: Iterable[str]) -> None:
     """Register these ops with Paddle.
 
     Paddle copies its whole table of custom ops in each call that records a gradient, which for all
-    of ours would take 0.1 ms. So each op is registered only on its first use.
+    of ours would take 0.25 ms. So each op is registered only on its first use.
     """
     module = native()
     with _lock:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import ml_dtypes
 import numpy as np
 
 from paddle_ext._runtime.arrays import Array
@@ -49,8 +50,38 @@ def linear_grad(x: Array, weight: Array, out_grad: Array) -> tuple[Array, Array,
     return dy @ _wide(weight).T, np.tensordot(_wide(x), dy, (rows, rows)), dy.sum(rows)
 
 
-def weight_dequantize(packed: Array, scale: Array, bits: int, group_size: int = -1) -> Array:
-    """[K, N], rounded to the dtype of scale as the format asks."""
+def cast(array: Array, dtype: np.dtype) -> Array:
+    """As a layer's op casts: float64 goes to a 16-bit dtype by way of float32."""
+    return array.astype(np.promote_types(dtype, "float32")).astype(dtype)
+
+
+def sum_noise(dtype: np.dtype) -> float:
+    """How far a GEMM's sum on `dtype` may be off, as a share of the sum of its terms' sizes."""
+    return 1e-15 if dtype == np.float64 else 1e-6
+
+
+def rounded_product(x: Array, weight: Array) -> tuple[Array, Array]:
+    """x @ weight rounded to x's dtype, and how far the noise of its sums could move that."""
+    product = linear(x, weight)
+    noise = sum_noise(x.dtype) * linear(np.abs(x), np.abs(weight))
+    low, middle, high = (_wide((product + s * noise).astype(x.dtype)) for s in (-1, 0, 1))
+    return middle, np.maximum(high - middle, middle - low)
+
+
+def dropout_mask(seed: Array | None, shape: Sequence[int], rate: float) -> Array:
+    """True for the elements that stay. Each output of SplitMix64 decides four, by 16 bits each."""
+    count = int(np.prod(shape))
+    if seed is None:
+        return np.ones(shape, bool)
+    steps = np.arange(1, count // 4 + 2, dtype=np.uint64)
+    bits = seed.view(np.uint64) + steps * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
+        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
+    return (bits.view(np.uint16)[:count] >= int(rate * 65536)).reshape(shape)
+
+
+def weight_levels(packed: Array, bits: int) -> Array:
+    """The integers q[K, N]."""
     depth, channels = packed.shape[1], packed.shape[0] * 8 // bits
     k, n = np.arange(depth)[:, None], np.arange(channels)
     codes = packed.view(np.uint8).reshape(-1)
@@ -61,8 +92,37 @@ def weight_dequantize(packed: Array, scale: Array, bits: int, group_size: int = 
         within = k % 64 // 32 * 32 + 4 * (k % 8) + k % 32 // 8
         nibble = n // 4 * 4 * depth + k // 64 * 256 + n % 4 * 64 + within
         levels = (codes[nibble // 2] >> nibble % 2 * 4 & 15) - 8.0
-    scales = _wide(scale) if group_size < 0 else _wide(scale)[k[:, 0] // group_size]
-    return (levels * scales).astype(scale.dtype)
+    return levels
+
+
+def _scale_of_each(scale: Array, depth: int, group_size: int) -> Array:
+    return scale if group_size < 0 else scale[np.arange(depth) // group_size]
+
+
+def weight_dequantize(packed: Array, scale: Array, bits: int, group_size: int = -1) -> Array:
+    """[K, N], rounded to the dtype of scale as the format asks."""
+    levels = weight_levels(packed, bits)
+    return (levels * _scale_of_each(_wide(scale), len(levels), group_size)).astype(scale.dtype)
+
+
+def fp8_grad(
+    out_grad: Array, packed: Array, scale: Array, bits: int, group_size: int = -1
+) -> tuple[Array, Array]:
+    """out_grad @ W^T with the roundings of docs/ops.md, and the sum of its terms' sizes."""
+
+    def peak(values: Array, axis: int) -> Array:
+        return np.abs(values).max(axis, keepdims=True, initial=np.float32(2**-100))
+
+    def e4m3(values: Array) -> Array:
+        return _wide(values.astype(ml_dtypes.float8_e4m3fn))
+
+    levels, scales = weight_levels(packed, bits).astype("float32"), scale.astype("float32")
+    channel_peaks, up = peak(np.atleast_2d(scales), 0)[0], np.float32(512 >> bits)
+    weight = e4m3(levels * _scale_of_each(scales / channel_peaks * up, len(levels), group_size))
+    scaled = out_grad.astype("float32") * channel_peaks
+    row_peaks = peak(scaled, -1)
+    dy = e4m3(scaled * (np.float32(448) / row_peaks)) * _wide(row_peaks) / (448 * float(up))
+    return dy @ weight.T, np.abs(dy) @ np.abs(weight.T)
 
 
 def _live_pairs(rank_offset: Array) -> list[tuple[int, Array, Array]]:
@@ -124,11 +184,13 @@ def unzip(zipped: Array, *scales: Array) -> Array:
     )
 
 
-def dequantize(algo: str, tensors: Sequence[Array]) -> Array:
-    """One matrix in any format, with one scale a channel."""
+def dequantize(algo: str, tensors: Sequence[Array], rounded: bool = True) -> Array:
+    """One matrix in any format, with one scale a channel. It is float64 if it is not `rounded`."""
+    *others, scale = tensors
+    scale = scale if rounded else _wide(scale)
     if algo.startswith("weight_only_int2"):
-        return unzip(*tensors)
-    return weight_dequantize(tensors[0], tensors[1], int(algo[-1]))
+        return unzip(*others, scale)
+    return weight_dequantize(others[0], scale, int(algo[-1]))
 
 
 def unshuffle(decoded: Array) -> Array:

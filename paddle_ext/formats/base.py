@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 from paddle_ext._runtime.arrays import Array
 from paddle_ext._runtime.compat import Tensor
+from paddle_ext.ops.lora import Adapter
 
 Layout = dict[str, tuple[list[int], str]]
 """The shape and dtype of each tensor of a packed weight, by its name."""
@@ -38,6 +39,10 @@ class Format(ABC):
     def padded_sizes(self, k: int, n: int) -> tuple[int, int]:
         return k + -k % self.multiples[0], n + -n % self.multiples[1]
 
+    def check_grad_precision(self, precision: str | None) -> None:
+        if precision is not None:
+            raise ValueError(f"grad_precision is {precision!r}; it must be None for {self.algo}")
+
     def weight(self, named: Mapping[str, Tensor]) -> Weight:
         """From tensors by name. Those that this format does not use may be missing."""
         return self.tensors(*map(named.get, self.tensors._fields))
@@ -60,9 +65,19 @@ class Format(ABC):
 
     @abstractmethod
     def linear(
-        self, x: Tensor, weight: Weight, bias: Tensor, group_size: int, features: tuple[int, int]
+        self,
+        x: Tensor,
+        weight: Weight,
+        bias: Tensor,
+        group_size: int,
+        features: tuple[int, int],
+        grad_precision: str | None = None,
+        adapter: Adapter | None = None,
     ) -> Tensor:
-        """x @ W + bias as one op, for any float x and bias. `features` are W's unpadded sizes."""
+        """x @ W + bias, and the adapter's update, as one op for any float x and bias.
+
+        `features` are W's unpadded sizes.
+        """
 
     @abstractmethod
     def take_rows(self, weight: Weight, rows: range, group_size: int = -1) -> Weight:

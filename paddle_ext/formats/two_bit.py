@@ -11,6 +11,7 @@ from paddle_ext import ops, quant
 from paddle_ext._runtime.arrays import Array, on_host
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.formats.base import CHUNK, Format, Layout
+from paddle_ext.ops.lora import ON_WINTX, Adapter
 from paddle_ext.ops.wintx import LAYER
 
 
@@ -61,9 +62,18 @@ class TwoBitFormat(Format):
         return ops.winx_unzip(*weight, self.algo)
 
     def linear(
-        self, x: Tensor, weight: Packed, bias: Tensor, group_size: int, features: tuple[int, int]
+        self,
+        x: Tensor,
+        weight: Packed,
+        bias: Tensor,
+        group_size: int,
+        features: tuple[int, int],
+        grad_precision: str | None = None,
+        adapter: Adapter | None = None,
     ) -> Tensor:
-        return LAYER((x, *weight, bias), (self.algo, *features))[0]
+        self.check_grad_precision(grad_precision)
+        inputs, attrs = (x, *weight, bias), (self.algo, *features)
+        return ON_WINTX.run(inputs, attrs, adapter) if adapter else LAYER(inputs, attrs)[0]
 
     def take_rows(self, weight: Packed, rows: range, group_size: int = -1) -> Packed:
         first, end = rows.start // CHUNK, rows.stop // CHUNK

@@ -8,7 +8,8 @@ from paddle_ext import quant
 from paddle_ext._runtime.arrays import Array, on_host
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.formats.base import CHUNK, Format, Layout
-from paddle_ext.ops.weight_only import LAYER
+from paddle_ext.ops.lora import ON_WEIGHT_ONLY, Adapter
+from paddle_ext.ops.weight_only import FP8_LAYER, LAYER, is_fp8
 
 _TILE_BYTES = 128
 
@@ -44,10 +45,23 @@ class WeightOnlyFormat(Format):
         return quant.weight_dequantize(*weight, self.algo, group_size=group_size)
 
     def linear(
-        self, x: Tensor, weight: Quantized, bias: Tensor, group_size: int, features: tuple[int, int]
+        self,
+        x: Tensor,
+        weight: Quantized,
+        bias: Tensor,
+        group_size: int,
+        features: tuple[int, int],
+        grad_precision: str | None = None,
+        adapter: Adapter | None = None,
     ) -> Tensor:
         inputs = (x, weight.quant_weight, bias, weight.weight_scale)
-        return LAYER(inputs, (self.weight_dtype, group_size, *features))[0]
+        attrs, fp8 = (self.weight_dtype, group_size, *features), is_fp8(grad_precision)
+        if adapter:
+            return ON_WEIGHT_ONLY.run(inputs, (*attrs, fp8), adapter)
+        return (FP8_LAYER(inputs, (*attrs, True)) if fp8 else LAYER(inputs, attrs))[0]
+
+    def check_grad_precision(self, precision: str | None) -> None:
+        is_fp8(precision)
 
     def _take_tiles(self, codes: Tensor, across: Array | slice, along: slice) -> Tensor:
         """A tile holds one chunk of 2 or 4 adjacent columns, and tiles run along K first."""

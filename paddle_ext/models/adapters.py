@@ -5,16 +5,40 @@ from __future__ import annotations
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
+from paddle_ext._runtime.compat import Tensor
 from paddle_ext.models import freezing, in_place
 from paddle_ext.models.kinds import Kind, kind_of
-from paddle_ext.models.patterns import Patterns
+from paddle_ext.models.patterns import Patterns, named_by
 from paddle_ext.models.report import Report, warn
-from paddle_ext.models.walk import choose_linear_layers, join, layers_of_kind, prepare_to_change
-from paddle_ext.nn.lora import scaling_for
+from paddle_ext.models.walk import (
+    choose_linear_layers,
+    join,
+    layers_of_kind,
+    named_layers,
+    prepare_to_change,
+)
+from paddle_ext.nn.lora import LoRALinear, checked_dropout, scaling_for
 
 
-def _described(rank: int, scaling: float) -> str:
-    return f"rank {rank} and alpha {rank * scaling:g}"
+def _described(rank: int, scaling: float, dropout: float) -> str:
+    return f"rank {rank} and alpha {rank * scaling:g}" + (
+        f", with dropout {dropout:g}" if dropout else ""
+    )
+
+
+def _parameters_to_train(model: Layer, patterns: Patterns) -> dict[int, Tensor]:
+    """Those that a pattern names, or whose layer or any parent it names. The keys are their ids."""
+    found, names = {}, {}
+    for name, layer in named_layers(model):
+        for key, parameter in compat.own_parameters(layer).items():
+            if parameter is None or key in compat.running_statistics(layer):
+                continue
+            whole = join(name, key)
+            found[whole], parts = parameter, whole.split(".")
+            names[whole] = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
+            names[whole].append(join(name.removesuffix(".base"), key))
+    chosen = named_by("add_lora", "also_train", names, patterns, "parameter")
+    return {id(found[name]): found[name] for name in chosen}
 
 
 def add_lora(
@@ -24,21 +48,32 @@ def add_lora(
     *,
     include: Patterns = "*",
     exclude: Patterns = (),
+    dropout: float = 0.0,
+    also_train: Patterns = (),
 ) -> Report:
-    """Turn float and quantized linear layers into LoRALinear, and freeze all but the adapters."""
-    wanted, report = _described(rank, scaling_for(rank, alpha)), Report()
+    """Turn float and quantized linear layers into LoRALinear, and freeze all but the adapters.
+
+    `also_train` has patterns for parameters, or their layers, that are trained and saved as well.
+    A layer whose weight is among them gets no adapter.
+    """
+    wanted, report = _described(rank, scaling_for(rank, alpha), checked_dropout(dropout)), Report()
+    trained = _parameters_to_train(model, also_train)
     adapted = layers_of_kind(model, Kind.ADAPTED)
     bases = {id(layer.base) for layer in adapted.values()}
     chosen: dict[str, Layer] = {}
     otherwise: dict[str, str] = {}
     for name, layer in choose_linear_layers("add_lora", model, include, exclude, report).items():
         if kind_of(layer) is Kind.ADAPTED:
-            found = _described(layer.lora_a.shape[1], layer.scaling)
+            found = _described(layer.lora_a.shape[1], layer.scaling, layer.lora_dropout)
             report.skipped[name] = f"it already has an adapter of {found}"
             otherwise |= {name: found} if found != wanted else {}
         elif id(layer) in bases:
             continue
-        elif reason := in_place.why_unchangeable(layer, "base", "scaling", "lora_a", "lora_b"):
+        elif id(compat.own_parameters(layer).get("weight")) in trained:
+            report.skipped[name] = "also_train names its weight"
+        elif reason := in_place.why_unchangeable(
+            layer, "base", "lora_a", "lora_b", *LoRALinear.SETTINGS
+        ):
             report.skipped[name] = reason
         else:
             chosen[name] = layer
@@ -57,9 +92,11 @@ def add_lora(
         )
     prepare_to_change(model)
     for name, layer in chosen.items():
-        in_place.become_adapted(layer, rank, alpha)
+        in_place.become_adapted(layer, rank, alpha, dropout)
         report.replaced[name] = f"LoRA of rank {rank}"
     freezing.freeze_all_but_adapters(model)
+    for parameter in trained.values():
+        parameter.trainable = True
     return report
 
 

@@ -25,7 +25,7 @@ BEFORE_PATCH = "_before_patch"
 TRAINED_AS = "_trained_as"  # The optimizer's options for the weight that a quantized layer had.
 
 # What describes a linear layer's weight, and so goes wherever the weight goes.
-_WEIGHT_STATE = (*nn.QuantizedLinear.SETTINGS, "bias", BEFORE_PATCH, TRAINED_AS)
+_WEIGHT_STATE = (*nn.QuantizedLinear.SETTINGS, "grad_precision", "bias", BEFORE_PATCH, TRAINED_AS)
 
 
 class _Combined:
@@ -141,13 +141,13 @@ def become_quantized(layer: Layer, quantized: nn.QuantizedLinear) -> None:
     set_class(layer, type(quantized))
 
 
-def become_adapted(layer: Layer, rank: int, alpha: float | None) -> None:
+def become_adapted(layer: Layer, rank: int, alpha: float | None, dropout: float) -> None:
     """Makes the layer a LoRALinear, whose new `base` holds what the layer held."""
-    adapted = nn.LoRALinear(compat.shallow_copy(layer), rank, alpha)
+    adapted = nn.LoRALinear(compat.shallow_copy(layer), rank, alpha, dropout=dropout)
     compat.take_contents(layer, adapted)
     for name in _WEIGHT_STATE:
         vars(layer).pop(name, None)
-    vars(layer)["scaling"] = adapted.scaling
+    vars(layer).update({name: getattr(adapted, name) for name in adapted.SETTINGS})
     compat.exempt_from_decorate(layer, False)
     set_class(layer, nn.LoRALinear)
 
@@ -158,7 +158,8 @@ def become_merged(layer: Layer) -> None:
     is_quantized = isinstance(base, nn.QuantizedLinear)
     options = vars(base).get(TRAINED_AS) if is_quantized else compat.training_options(base.weight)
     compat.take_contents(layer, base)
-    del vars(layer)["scaling"]
+    for name in nn.LoRALinear.SETTINGS:
+        vars(layer).pop(name, None)
     if BEFORE_PATCH in vars(base):
         vars(layer)[BEFORE_PATCH] = vars(base)[BEFORE_PATCH]
     parameters, buffers = compat.own_parameters(layer), compat.own_buffers(layer)

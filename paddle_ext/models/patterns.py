@@ -35,27 +35,28 @@ def _nearest(pattern: str, names: Iterable[str]) -> str:
     return max(names, key=likeness)
 
 
+def named_by(
+    tool: str, argument: str, things: Mapping[str, Sequence[str]], patterns: Patterns, what: str
+) -> set[str]:
+    """The keys of the things that the patterns match. Warns of a pattern that matches nothing.
+
+    A thing may have several names, and a pattern needs to match only one of them.
+    """
+    every_name, patterns = [name for names in things.values() for name in names], _listed(patterns)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise TypeError(f"{tool}: {argument} holds {pattern!r}; it must hold strings")
+        if every_name and not any(matches(name, pattern) for name in every_name):
+            warn(
+                f"{tool}: the {argument} pattern {pattern!r} matches no {what}; "
+                f"the nearest name is {_nearest(pattern, every_name)!r}"
+            )
+    return {key for key, names in things.items() if any(matches(name, patterns) for name in names)}
+
+
 def choose(
     tool: str, layers: Mapping[str, Sequence[str]], include: Patterns, exclude: Patterns
 ) -> set[str]:
-    """The keys of the layers that the patterns choose. Warns of a pattern that matches nothing.
-
-    A layer may have several names, and a pattern needs to match only one of them.
-    """
-    every_name = [name for names in layers.values() for name in names]
-    given = {"include": _listed(include), "exclude": _listed(exclude)}
-    for argument, patterns in given.items():
-        for pattern in patterns:
-            if not isinstance(pattern, str):
-                raise TypeError(f"{tool}: {argument} holds {pattern!r}; it must hold strings")
-            if every_name and not any(matches(name, pattern) for name in every_name):
-                warn(
-                    f"{tool}: the {argument} pattern {pattern!r} matches no linear layer; "
-                    f"the nearest name is {_nearest(pattern, every_name)!r}"
-                )
-    return {
-        key
-        for key, names in layers.items()
-        if any(matches(name, given["include"]) for name in names)
-        and not any(matches(name, given["exclude"]) for name in names)
-    }
+    """The keys of the linear layers that `include` matches and `exclude` does not."""
+    included = named_by(tool, "include", layers, include, "linear layer")
+    return included - named_by(tool, "exclude", layers, exclude, "linear layer")

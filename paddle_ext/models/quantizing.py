@@ -8,6 +8,7 @@ from paddle.nn import Layer
 from tqdm import tqdm
 
 from paddle_ext._runtime import compat
+from paddle_ext.formats import format_named
 from paddle_ext.models import in_place
 from paddle_ext.models.kinds import Kind, kind_of, quantized_class
 from paddle_ext.models.patterns import Patterns
@@ -54,13 +55,17 @@ def quantize(
     include: Patterns = "*",
     exclude: Patterns = (),
     progress: bool = True,
+    grad_precision: str | None = None,
 ) -> Report:
     """Turn Linear layers into the quantized layer for `algo`, in place.
 
     Each float weight is let go before the next layer is touched. `include` and `exclude` are
     shell-style patterns for a layer's name or its last parts, such as "lm_head" or "layers.0.*".
+    `grad_precision="fp8"` gives the chosen layers an 8-bit gradient, also those that are already
+    quantized to `algo`.
     """
     cls, wanted, report = quantized_class(algo, group_size), _described(algo, group_size), Report()
+    format_named(algo).check_grad_precision(grad_precision)
     chosen = _choose(model, include, exclude, report)
     prepare_to_change(model)
     otherwise: dict[str, str] = {}
@@ -69,11 +74,14 @@ def quantize(
             found = _described(layer.algo, layer.group_size)
             report.skipped[name] = f"it is already {found}"
             otherwise |= {name: found} if found != wanted else {}
+            if found == wanted and grad_precision:
+                layer.grad_precision = grad_precision
             continue
         try:
             in_place.become_quantized(layer, cls.from_linear(layer, algo, group_size))
         except ValueError as error:
             raise ValueError(f"{join(name, 'weight')}: {error}") from None
+        layer.grad_precision = grad_precision
         report.replaced[name] = wanted
     if otherwise:
         name, found = next(iter(otherwise.items()))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import math
+import numbers
 from typing import Any
 
 import paddle
@@ -16,10 +17,42 @@ from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.nn.dense import Linear
 from paddle_ext.nn.quantized import QuantizedLinear, features, float_dtype, stored_weight
 from paddle_ext.nn.read_only import computed_weight
+from paddle_ext.ops import lora
+
+_PLAIN_FORWARDS = (paddle.nn.Linear.forward, Linear.forward, QuantizedLinear.forward)
+
+
+def _is_plain(base: paddle.nn.Layer) -> bool:
+    """Whether calling the layer is just x @ W + bias, so that the adapter can join that op."""
+    return (
+        type(base).forward in _PLAIN_FORWARDS
+        and not any(compat.forward_hooks(base))
+        and not compat.overrides_forward(base)
+        and (base.bias is None or tuple(base.bias.shape) == features(base)[1:])
+    )
 
 
 @traceable
-def _add_update(out: Tensor, x: Tensor, down: Tensor, up: Tensor, scaling: float) -> Tensor:
+def _new_seed(beside: Tensor) -> Tensor:
+    """From Paddle's generator, so that `paddle.seed` and `recompute` repeat the mask."""
+    with compat.creating_on(compat.place_of(beside)):
+        return paddle.randint(0, 2**31 - 1, [1], "int64")
+
+
+@traceable
+def _on_float(x: Tensor, weight: Tensor, bias: Tensor | None, adapter: lora.Adapter) -> Tensor:
+    inputs = amp.cast_for_matmul(x, weight, bias)
+    return lora.ON_FLOAT.run(inputs, (compat.cublas_allows_tf32(),), adapter)
+
+
+@traceable
+def _add_update(
+    out: Tensor, x: Tensor, down: Tensor, up: Tensor, scaling: float, dropout: float
+) -> Tensor:
+    """The update in separate steps, for a base that must be called."""
+    if dropout:  # Paddle's CPU kernel takes no 16-bit floats.
+        wide = "float64" if dtype_name(x) == "float64" else "float32"
+        (x,) = amp.cast(dtype_name(x), paddle.nn.functional.dropout(amp.cast(wide, x)[0], dropout))
     down, up = amp.cast(dtype_name(x), down, up * scaling)
     update, dtype = functional.linear(functional.linear(x, down), up), dtype_name(out)
     # Paddle's CPU kernels cannot add 16-bit floats.
@@ -44,14 +77,34 @@ def scaling_for(rank: int, alpha: float | None) -> float:
     return (rank if alpha is None else alpha) / rank
 
 
+def checked_dropout(dropout: float) -> float:
+    if isinstance(dropout, bool) or not isinstance(dropout, numbers.Real) or not 0 <= dropout < 1:
+        raise ValueError(
+            f"LoRALinear: dropout is {dropout!r}; it must be at least 0 and less than 1"
+        )
+    return float(dropout)
+
+
 class LoRALinear(paddle.nn.Layer):
     """base(x) + x @ lora_a @ lora_b * alpha / rank, where `base` is a Linear, or a quantized one.
 
-    The adapters are float32, and start as no change. `alpha` is by default the rank. The base's
-    tensors and settings, such as `bias`, can also be reached through this layer.
+    The adapters are float32, and start as no change. `alpha` is by default the rank. In
+    training, `dropout` applies to the adapter's x alone. The base's tensors and settings, such as
+    `bias`, can also be reached through this layer.
     """
 
-    def __init__(self, base: paddle.nn.Layer, rank: int = 8, alpha: float | None = None) -> None:
+    SETTINGS = ("scaling", "lora_dropout")
+    """The attributes that a layer has besides its base and its adapters."""
+    lora_dropout = 0.0
+
+    def __init__(
+        self,
+        base: paddle.nn.Layer,
+        rank: int = 8,
+        alpha: float | None = None,
+        *,
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         if not isinstance(base, paddle.nn.Linear | QuantizedLinear):
             raise TypeError(
@@ -60,6 +113,7 @@ class LoRALinear(paddle.nn.Layer):
             )
         k, n = features(base)
         self.base, self.scaling = base, scaling_for(rank, alpha)
+        self.lora_dropout = checked_dropout(dropout)
         initializer = paddle.nn.initializer
         with compat.creating_on(compat.place_of(stored_weight(base))):
             self.lora_a = self.create_parameter(
@@ -83,15 +137,21 @@ class LoRALinear(paddle.nn.Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         base = compat.own_sublayers(self).get("base")
-        if name == "bias" and base is not None:
-            base.bias = value
+        if name in ("bias", "grad_precision") and base is not None:
+            setattr(base, name, value)
         else:
             super().__setattr__(name, value)
 
     def forward(self, x: Tensor = None, input: Tensor = None) -> Tensor:
         """`input` is the name that the argument has in Paddle's Linear."""
-        x = input if x is None else x
-        return _add_update(self.base(x), x, self.lora_a, self.lora_b, self.scaling)
+        x, base = input if x is None else x, self.base
+        down, up, dropout = self.lora_a, self.lora_b, self.lora_dropout if self.training else 0.0
+        if not _is_plain(base):
+            return _add_update(base(x), x, down, up, self.scaling, dropout)
+        adapter = (down, up, _new_seed(down) if dropout else None, self.scaling, dropout)
+        if isinstance(base, QuantizedLinear):
+            return base._multiply(x, adapter)
+        return _on_float(x, base.weight, base.bias, adapter)
 
     def _folded(self) -> Tensor:
         base = self.base

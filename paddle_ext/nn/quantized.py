@@ -14,6 +14,7 @@ from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext._runtime.dispatch import check_tensor, dtype_name
 from paddle_ext.formats import FORMATS, Format, Layout, format_named, half_for
 from paddle_ext.nn.read_only import computed_weight
+from paddle_ext.ops.lora import Adapter
 
 _Self = TypeVar("_Self", bound="QuantizedLinear")
 
@@ -41,6 +42,8 @@ class QuantizedLinear(compat.PackedLayer):
     """The name of the tensor whose dtype the product runs in."""
     SETTINGS = ("in_features", "out_features", "algo", "group_size", "float_dtype", "_packed_names")
     """The attributes that a layer has besides its tensors."""
+    grad_precision: str | None = None
+    """Set this to "fp8" for an 8-bit gradient of x (see `ops.weight_only_linear_grad`)."""
 
     def __init__(
         self,
@@ -97,25 +100,40 @@ class QuantizedLinear(compat.PackedLayer):
 
     @classmethod
     def from_weight(
-        cls: type[_Self], weight: Tensor, bias: Tensor | None, algo: str, group_size: int = -1
+        cls: type[_Self],
+        weight: Tensor,
+        bias: Tensor | None,
+        algo: str,
+        group_size: int = -1,
+        *,
+        grad_precision: str | None = None,
     ) -> _Self:
         """Quantizes a float [K, N] weight of any size."""
         kind, (in_features, out_features) = format_named(algo, cls.ALGOS), weight.shape
+        kind.check_grad_precision(grad_precision)
         halves = _padded_halves(weight.detach(), *kind.padded_sizes(in_features, out_features))
         packed = kind.pack(halves, group_size)._asdict()
         if not np.isfinite(to_array(packed[kind.scale])).all():
             raise ValueError("the weight holds NaN or Inf; it must be finite")
         arguments: dict[str, Any] = {"bias": bias, "algo": algo, "group_size": group_size}
         layer = cls(**packed, **arguments, in_features=in_features, out_features=out_features)
-        layer.float_dtype = dtype_name(weight)
+        layer.float_dtype, layer.grad_precision = dtype_name(weight), grad_precision
         return layer
 
     @classmethod
     def from_linear(
-        cls: type[_Self], linear: paddle.nn.Layer, algo: str | None = None, group_size: int = -1
+        cls: type[_Self],
+        linear: paddle.nn.Layer,
+        algo: str | None = None,
+        group_size: int = -1,
+        *,
+        grad_precision: str | None = None,
     ) -> _Self:
         """A new layer that shares the bias of `linear`. The default `algo` is the first."""
-        return cls.from_weight(linear.weight, linear.bias, algo or cls.ALGOS[0], group_size)
+        algo = algo or cls.ALGOS[0]
+        return cls.from_weight(
+            linear.weight, linear.bias, algo, group_size, grad_precision=grad_precision
+        )
 
     def packed(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._packed_names}
@@ -131,9 +149,12 @@ class QuantizedLinear(compat.PackedLayer):
 
     def forward(self, x: Tensor = None, input: Tensor = None) -> Tensor:
         """`input` is the name that the argument has in Paddle's Linear."""
+        return self._multiply(input if x is None else x, None)
+
+    def _multiply(self, x: Tensor, adapter: Adapter | None) -> Tensor:
         # `to_static` finds only the tensors that are arguments.
-        x = input if x is None else x
-        return _forward(type(self).__name__, x, self.bias, self.packed(), *self._settings())
+        tensors = x, self.bias, self.packed(), adapter
+        return _forward(type(self).__name__, *tensors, self.grad_precision, *self._settings())
 
     def _settings(self) -> tuple[str, int, int, int]:
         return self.algo, self.group_size, self.in_features, self.out_features
@@ -186,6 +207,8 @@ def _forward(
     x: Tensor,
     bias: Tensor | None,
     packed: dict[str, Tensor],
+    adapter: Adapter | None,
+    grad_precision: str | None,
     algo: str,
     group_size: int,
     k: int,
@@ -196,4 +219,4 @@ def _forward(
         raise ValueError(f"{name}: x has shape {list(x.shape)}; its last size must be {k}")
     (x,) = amp.cast_for_matmul(x)
     kind = FORMATS[algo]
-    return kind.linear(x, kind.weight(packed), bias, group_size, (k, n))
+    return kind.linear(x, kind.weight(packed), bias, group_size, (k, n), grad_precision, adapter)

@@ -29,9 +29,12 @@ class WeightOnlyLinear(QuantizedLinear):
         *,
         in_features: int | None = None,
         out_features: int | None = None,
+        grad_precision: str | None = None,
     ) -> None:
         packed = Quantized(quant_weight, weight_scale)._asdict()
         super().__init__(packed, bias, algo, group_size, in_features, out_features)
+        FORMATS[algo].check_grad_precision(grad_precision)
+        self.grad_precision = grad_precision
 
     def split(self, count: int, axis: int) -> list[WeightOnlyLinear]:
         """Shards of W for tensor parallelism, as even as whole tiles and groups allow.
@@ -72,6 +75,7 @@ class WeightOnlyLinear(QuantizedLinear):
             self.group_size,
             in_features=k1 - k0,
             out_features=n1 - n0,
+            grad_precision=self.grad_precision,
         )
         shard.float_dtype = self.float_dtype
         return shard

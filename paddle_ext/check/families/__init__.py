@@ -7,19 +7,22 @@ one. The first field is the batch size.
 
 from paddle_ext.check.families.base import Family
 from paddle_ext.check.families.linear import Linear, ParamGradAdd
+from paddle_ext.check.families.lora import Lora
 from paddle_ext.check.families.moe import Experts, Routing, WeightOnlyExperts
 from paddle_ext.check.families.norms import FusedNorm, LayerNorm
 from paddle_ext.check.families.padded_layer import PaddedLayer
 from paddle_ext.check.families.rank_attention import RankAttention
-from paddle_ext.check.families.weight_only import Packing, WeightOnly
+from paddle_ext.check.families.weight_only import Fp8Grad, Packing, WeightOnly
 from paddle_ext.check.families.wintx import Unzip, WintxLinear, Zip
 
 __all__ = [
     "Experts",
     "Family",
+    "Fp8Grad",
     "FusedNorm",
     "LayerNorm",
     "Linear",
+    "Lora",
     "Packing",
     "PaddedLayer",
     "ParamGradAdd",

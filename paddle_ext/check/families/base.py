@@ -16,6 +16,8 @@ from paddle_ext import ops
 from paddle_ext._runtime.arrays import Array
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check.samples import Inputs, Normal, Quarters, Rng, sample
+from paddle_ext.formats import INT2, INT25
+from paddle_ext.report import Gpu, local_gpu
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
@@ -143,6 +145,18 @@ def factors(sizes: Sequence[int], tf32: bool = False) -> type[Normal]:
     one may cancel. Such GEMMs get values whose sums are exact.
     """
     return Quarters if tf32 or min(sizes) < 16 or max(sizes) > 2**15 else Normal
+
+
+def current_gpu() -> Gpu | None:
+    """The GPU that Paddle's current device is; or None on the CPU."""
+    return local_gpu() if paddle.get_device() != "cpu" else None
+
+
+def rounds_weights(algo: str, rows: int, n: int) -> bool:
+    """False where a packed forward scales its sums instead of its weights (docs/ops.md)."""
+    if (gpu := current_gpu()) is None:
+        return rows > 16
+    return gpu.arch != 90 or n % 16 != 0 or rows > {INT2.algo: 8, INT25.algo: 16}.get(algo, 0)
 
 
 def leaf(tensor: Tensor | None) -> Tensor:

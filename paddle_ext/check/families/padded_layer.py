@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import ml_dtypes
@@ -17,6 +18,7 @@ from paddle_ext.check.families.base import (
     Family,
     leaf,
     option,
+    rounds_weights,
     size,
 )
 from paddle_ext.check.samples import Inputs, Normal
@@ -57,9 +59,11 @@ class PaddedLayer(Family):
         kind = formats.FORMATS[self.algo]
         half, (k, _) = weight[kind.scale].dtype, kind.sizes(kind.weight(weight))
         dense = reference.dequantize(self.algo, list(weight.values()))
+        rounded = rounds_weights(self.algo, math.prod(x.shape[:-1]), dense.shape[-1])
+        forward = reference.dequantize(self.algo, list(weight.values()), rounded)
         x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, k - self.k)])
-        x, bias, dy = (None if a is None else a.astype(half) for a in (x, bias, dy))
-        outputs = [reference.linear(x, dense[:, : self.n], bias)]
+        x, bias, dy = (None if a is None else reference.cast(a, half) for a in (x, bias, dy))
+        outputs = [reference.linear(x, forward[:, : self.n], bias)]
         if self.autograd:
             dy = np.pad(dy, [(0, 0), (0, dense.shape[1] - self.n)])
             x_grad, _, bias_grad = reference.linear_grad(x, dense, dy)

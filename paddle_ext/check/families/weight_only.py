@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,10 +20,13 @@ from paddle_ext.check.families.base import (
     OpCall,
     attribute,
     backward_of,
+    current_gpu,
     option,
+    rounds_weights,
     size,
 )
 from paddle_ext.check.samples import Inputs, Normal
+from paddle_ext.report import kernel_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +63,11 @@ class WeightOnly(Family):
     ) -> list[Array]:
         bits = int(self.weight_dtype[3:])
         dense = reference.weight_dequantize(quant_weight, weight_scale, bits, self.group_size)
-        return [reference.linear(x, dense, bias), reference.linear(dy, dense.T)]
+        forward = dense
+        if not rounds_weights(f"weight_only_int{bits}", math.prod(x.shape[:-1]), dense.shape[1]):
+            scale = weight_scale.astype("float64")
+            forward = reference.weight_dequantize(quant_weight, scale, bits, self.group_size)
+        return [reference.linear(x, forward, bias), reference.linear(dy, dense.T)]
 
     def flops(self, op: str) -> int:
         return 2 * self.rows * self.k * self.n
@@ -76,6 +84,47 @@ class WeightOnly(Family):
         if call.op == "weight_only_linear":
             return lambda: linear(x)
         return backward_of(linear, [x], call.args[4])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fp8Grad(WeightOnly):
+    def run(
+        self, x: Tensor, quant_weight: Tensor, weight_scale: Tensor, bias: Tensor, dy: Tensor
+    ) -> list[Tensor]:
+        arguments = (
+            x,
+            quant_weight,
+            bias,
+            weight_scale,
+            dy,
+            self.weight_dtype,
+            None,
+            self.group_size,
+        )
+        return [self.ops.weight_only_linear_grad(*arguments, precision="fp8")]
+
+    def _gpu_rounds(self, quant_weight: Array, weight_scale: Array, dy: Array) -> bool:
+        x = ([*dy.shape[:-1], quant_weight.shape[1]], dy.dtype.name)
+        arrays = {"weight": quant_weight, "weight_scale": weight_scale, "out_grad": dy}
+        given: dict[str, Any] = {name: (a.shape, a.dtype.name) for name, a in arrays.items()}
+        given |= {"weight_dtype": self.weight_dtype, "group_size": self.group_size}
+        return "fp8" in kernel_for("weight_only_linear_fp8_grad", x=x, **given).name
+
+    def exact(
+        self, x: Array, quant_weight: Array, weight_scale: Array, bias: Array, dy: Array
+    ) -> list[Array]:
+        """fp8 tensor cores keep 14 bits as they add. Other GPUs than Hopper round to bfloat16."""
+        gpu = current_gpu()
+        if gpu and not self._gpu_rounds(quant_weight, weight_scale, dy):
+            return super().exact(x, quant_weight, weight_scale, bias, dy)[1:]
+        bits = int(self.weight_dtype[3:])
+        grad, sizes = reference.fp8_grad(dy, quant_weight, weight_scale, bits, self.group_size)
+        if not gpu:
+            return [grad]
+        return [(grad, 2.0**-10 * sizes + (gpu.arch != 90) * 2.0**-8 * np.abs(grad))]
+
+    def builtin(self, call: OpCall) -> None:
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +16,7 @@ from paddle_ext.check.families.base import (
     Family,
     attribute,
     option,
+    rounds_weights,
     size,
 )
 from paddle_ext.check.samples import Inputs, Normal, Uniform
@@ -99,8 +101,11 @@ class WintxLinear(Family):
         ]
 
     def exact(self, x: Array, bias: Array, dy: Array, **weight: Array) -> list[Array]:
-        dense = reference.unzip(*weight.values())
-        return [reference.linear(x, dense, bias), reference.linear(dy, dense.T)]
+        tensors = list(weight.values())
+        dense = reference.unzip(*tensors)
+        rounded = rounds_weights(self.method, math.prod(x.shape[:-1]), dense.shape[-1])
+        forward = dense if rounded else reference.dequantize(self.method, tensors, rounded)
+        return [reference.linear(x, forward, bias), reference.linear(dy, dense.T)]
 
     def flops(self, op: str) -> int:
         return 2 * self.rows * self.k * self.n

@@ -1,0 +1,113 @@
+// sums[m, n] = in[m, K] @ W for few tokens on the CPU, as in decoding.
+//
+// The dequantized weight is never stored. One channel at a time is dequantized in registers, and
+// multiplied by up to eight tokens. If the weights need not be rounded, a code takes only a mask
+// and a conversion, and the rest is done once for each chunk of 64:
+//
+//   sum += scale * (the sum over k of code * in - the sum over k of zero * in)
+#include <vector>
+
+#include "weight_only/cpu_decoder.h"
+#include "weight_only/weight_only.h"
+
+namespace paddle_ext::weight_only {
+namespace {
+
+using quantized_gemm::Dots;
+
+constexpr int kMostTokens = 8, kOctets = kTileDepth / 8;
+
+// One token's chunk, as the inner loops read it.
+struct Chunk {
+  Floats octets[kOctets];  // For unrounded weights, each is divided by its field's place value.
+  Floats start;            // The sums of -zero * in.
+};
+
+// Lays the tokens out as [chunk][token].
+template <int kBits>
+std::vector<Chunk> Prepare(const float* in, int tokens, int64_t depth, bool rounds) {
+  std::vector<Chunk> chunks(depth / kTileDepth * tokens);
+  Chunk* chunk = chunks.data();
+  for (int64_t k = 0; k < depth; k += kTileDepth) {
+    for (int token = 0; token < tokens; ++token, ++chunk) {
+      for (int octet = 0; octet < kOctets; ++octet) {
+        const Floats x =
+            *reinterpret_cast<const UnalignedFloats*>(in + token * depth + k + 8 * octet);
+        const int shift = rounds ? 0 : octet % Layout<kBits>::kPieceOctets * kBits;
+        chunk->octets[octet] = x * (1.0f / (1 << shift));
+        chunk->start -= x * float{Layout<kBits>::kZero};
+      }
+    }
+  }
+  return chunks;
+}
+
+enum class Weights { kUnrounded, kModest, kAny };
+
+// The sums of channel n, which go `stride` apart.
+template <typename T, int kBits, int kTokens, Weights kWeights>
+void Dot(const PackedWeight& weight, int64_t n, const Chunk* chunks, float* sums, int64_t stride) {
+  const ChannelDecoder<T, kBits> decoder(weight, n);
+  // While the channels of one row of tiles take their turns, they prefetch the next row.
+  const int64_t depth = weight.k, next = Min(n + Layout<kBits>::kTileChannels, weight.n - 1);
+  const uint8_t* ahead = weight.codes + next * (depth * kBits / 8);
+  Floats totals[kTokens] = {};
+  for (int64_t k = 0; k < depth; k += kTileDepth, chunks += kTokens) {
+    __builtin_prefetch(ahead + k * kBits / 8);
+    if constexpr (kWeights == Weights::kUnrounded) {
+      Floats acc[kTokens];
+      decoder.ForEachField(k, [&](int octet, const Floats& fields) ALWAYS_INLINE {
+#pragma GCC unroll 8
+        for (int token = 0; token < kTokens; ++token) {
+          acc[token] = (octet == 0 ? chunks[token].start : acc[token]) +
+                       chunks[token].octets[octet] * fields;
+        }
+      });
+      const float scale = Widen(decoder.Scale(k));
+#pragma GCC unroll 8
+      for (int token = 0; token < kTokens; ++token) totals[token] += acc[token] * scale;
+    } else {
+      decoder.template ForEachWeights<kWeights == Weights::kModest>(
+          k, [&](int octet, const Floats& weights) ALWAYS_INLINE {
+#pragma GCC unroll 8
+            for (int token = 0; token < kTokens; ++token)
+              totals[token] += chunks[token].octets[octet] * weights;
+          });
+    }
+  }
+#pragma GCC unroll 8
+  for (int token = 0; token < kTokens; ++token) {
+    const Floats all = totals[token];
+    sums[token * stride] =
+        (all[0] + all[4]) + (all[1] + all[5]) + ((all[2] + all[6]) + (all[3] + all[7]));
+  }
+}
+
+template <typename T, int kBits, int kTokens = kMostTokens>
+void DotPanel(const PackedWeight& weight, const Panel& panel, Dots dots) {
+  for (; dots.m >= kTokens; dots.m -= kTokens) {
+    const std::vector<Chunk> chunks = Prepare<kBits>(dots.in, kTokens, weight.k, dots.rounds);
+    for (int64_t i = 0, n = panel.first_n; i < panel.n; ++i, ++n) {
+      const auto dot = !dots.rounds || weight.k == 0 ? Dot<T, kBits, kTokens, Weights::kUnrounded>
+                       : ChannelDecoder<T, kBits>(weight, n).IsModest(0, weight.k)
+                           ? Dot<T, kBits, kTokens, Weights::kModest>
+                           : Dot<T, kBits, kTokens, Weights::kAny>;
+      dot(weight, n, chunks.data(), dots.sums + i, panel.n);
+    }
+    dots.in += kTokens * weight.k, dots.sums += kTokens * panel.n;
+  }
+  if constexpr (kTokens > 1) DotPanel<T, kBits, kTokens / 2>(weight, panel, dots);
+}
+
+}  // namespace
+
+template <int kBits>
+void Format<kBits>::DotOnCpu(int64_t matrix, const Panel& panel, const Dots& dots) const {
+  DispatchHalf(dtype,
+               [&](auto type) { DotPanel<decltype(type), kBits>(Matrix(matrix), panel, dots); });
+}
+
+template void Int8::DotOnCpu(int64_t, const Panel&, const Dots&) const;
+template void Int4::DotOnCpu(int64_t, const Panel&, const Dots&) const;
+
+}  // namespace paddle_ext::weight_only

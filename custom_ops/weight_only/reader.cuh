@@ -1,0 +1,62 @@
+// Reads and dequantizes whole pieces (layout.h) of Paddle's int8 and int4 layout, for
+// quantized_gemm/mainloop_direct.cuh: A = T(q * scale).
+#pragma once
+
+#include "weight_only/decoder.cuh"
+
+namespace paddle_ext::weight_only {
+
+template <int kBits>
+template <typename T>
+class Format<kBits>::Reader {
+  using L = Layout<kBits>;
+
+ public:
+  static constexpr int kPieceDepth = L::kPieceDepth;
+
+  struct Piece {
+    Integers<uint32_t, 4> codes;
+    T scale;
+  };
+
+  // The channels of a row of tiles are one run of bytes. A thread prefetches the start of one such
+  // run, or else one row of the scales.
+  static DEVICE void Prefetch(const PackedWeight& weight, int first, unsigned channels,
+                              unsigned bytes) {
+    const unsigned runs = channels / L::kTileChannels, run_bytes = 2 * weight.k;
+    const unsigned index = threadIdx.x;
+    if (index < runs) {
+      const uint8_t* run = weight.codes + int64_t{first / L::kTileChannels + index} * run_bytes;
+      PrefetchBytes(run, min(run_bytes, bytes / runs / kTileBytes * kTileBytes));
+    } else if (const unsigned row = blockDim.x - 1 - index; row <= weight.ScaleRow(weight.k - 1)) {
+      PrefetchLine(static_cast<const T*>(weight.scale) + row * weight.n + first);
+    }
+  }
+
+  DEVICE Reader(const PackedWeight& weight, int channel)
+      : codes_(weight.codes + L::PieceOffset(0, channel, weight.k)),
+        scales_(static_cast<const T*>(weight.scale) + channel),
+        channel_bytes_(weight.k * kBits / 8),
+        n_(weight.n),
+        group_log2_(weight.group_size < 0     ? 31
+                    : weight.group_size == 64 ? 6
+                                              : 7) {}
+
+  DEVICE Piece Load(unsigned k, unsigned further) const {
+    const unsigned along = k / kTileDepth * kTileBytes + k % kTileDepth / kPieceDepth * kPieceBytes;
+    return {BitCast<Integers<uint32_t, 4>>(LoadOnce(codes_ + (further * channel_bytes_ + along))),
+            scales_[uint64_t{k >> group_log2_} * n_ + further]};
+  }
+
+  static DEVICE uint32_t Decode(const Piece& piece, int pair) {
+    return DecodePair<T, kBits>(piece.codes.at[pair % 4] >> pair / 4 * kBits,
+                                BothHalves(piece.scale.bits));
+  }
+
+ private:
+  const uint8_t* codes_;
+  const T* scales_;
+  unsigned channel_bytes_, n_, group_log2_;
+};
+
+}  // namespace paddle_ext::weight_only
