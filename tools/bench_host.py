@@ -1,4 +1,4 @@
-"""Time what a call costs the host, and a patched model, beside Paddle's own. Needs only a CPU."""
+"""Time single calls, a patched model and quantized layers beside Paddle's own, on the CPU."""
 
 from __future__ import annotations
 
@@ -10,21 +10,27 @@ from functools import partial
 from pathlib import Path
 
 import paddle
+from numpy.random import default_rng
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import paddle_ext
 from paddle_ext import functional, ops
+from paddle_ext._runtime.arrays import to_tensor
+from paddle_ext.check import samples
+from paddle_ext.formats import INT2, INT4, INT8, INT25
+from paddle_ext.models.kinds import quantized_class
 
 Call = Callable[[], object]
 Pair = tuple[str, Call, Call]
 SECONDS_A_PAIR, SECONDS_A_TURN = 3.0, 0.001
+ROWS = [1, 2, 4, 8, 16, 32, 64, 256]
 
 
-def least_times(*calls: Call) -> list[float]:
+def least_times(*calls: Call, turns: int = 30) -> list[float]:
     """Microseconds. The calls take short turns, so that each meets the machine at its quietest."""
     once = max(min(timeit.repeat(call, number=1, repeat=3)) for call in calls)
     number = max(1, int(SECONDS_A_TURN / once))
-    turns = max(30, int(SECONDS_A_PAIR / (len(calls) * number * once)))
+    turns = max(turns, int(SECONDS_A_PAIR / (len(calls) * number * once)))
     times = [[timeit.timeit(call, number=number) for call in calls] for _ in range(turns)]
     return [1e6 * min(column) / number for column in zip(*times, strict=True)]
 
@@ -68,6 +74,25 @@ def model_calls(width: int, tokens: int) -> Iterator[Pair]:
         yield f"Encoder of width {width}, {tokens} tokens, {name}", call(ours), call(theirs)
 
 
+def print_quantized_layers(k: int = 4096, n: int = 11008) -> None:
+    """Speed-ups over the fp32 layer, whose 172 MiB empty the cache between the others' turns."""
+    layers: dict[str, paddle.nn.Layer] = {"fp32": paddle.nn.Linear(k, n, bias_attr=False)}
+    for kind, group_size in [(INT4, 128), (INT8, -1), (INT2, -1), (INT25, -1)]:
+        inputs = samples.packed_weight(kind, k, n, "bfloat16", group_size)
+        packed = {
+            name: to_tensor(a, None) for name, a in samples.sample(inputs, default_rng(0)).items()
+        }
+        layer_class = quantized_class(kind.algo, group_size)
+        layers[kind.algo.removeprefix("weight_only_")] = layer_class(
+            **packed, bias=None, algo=kind.algo, group_size=group_size
+        )
+    print("\n| Rows | fp32, ms |", *(f"{name} |" for name in list(layers)[1:]))
+    for rows in ROWS:
+        x = paddle.randn([rows, k])
+        theirs, *ours = least_times(*(partial(layer, x) for layer in layers.values()), turns=5)
+        print(f"| {rows} | {theirs / 1e3:.1f} |", *(f"{theirs / time:.2f} |" for time in ours))
+
+
 def print_rows(pairs: Iterator[Pair]) -> None:
     for name, *calls in pairs:
         ours, theirs = least_times(*calls)
@@ -84,6 +109,8 @@ def main() -> None:
         print_rows(tiny_calls())
     for width, tokens in [(64, 16), (256, 128)]:
         print_rows(model_calls(width, tokens))
+    with paddle.no_grad():
+        print_quantized_layers()
 
 
 if __name__ == "__main__":

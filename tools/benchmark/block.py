@@ -52,7 +52,7 @@ class Dense:
     exact = upstream
 
 
-class _DequantizeAndMultiply(torch.autograd.Function):
+class DequantizeAndMultiply(torch.autograd.Function):
     """Upstream saves x, and builds the whole float weight again for the gradient."""
 
     @staticmethod
@@ -78,7 +78,7 @@ class Int4:
         return functional.weight_only_linear(x, self.layer.packed, None, self.layer.scale, "int4")
 
     def upstream(self, x: torch.Tensor) -> torch.Tensor:
-        return _DequantizeAndMultiply.apply(x, self.layer)
+        return DequantizeAndMultiply.apply(x, self.layer)
 
     def exact(self, x: torch.Tensor) -> torch.Tensor:
         return x @ self.weight.double()

@@ -66,7 +66,8 @@ def _finish(axes: Any, title: str, **legend: Any) -> None:
 def draw_gradients(results: Sequence[Result], path: Path) -> None:
     figure = Figure(figsize=(12, 7), layout="constrained")
     figure.suptitle(
-        f"Backward speed, where 1 is the floor. Higher is better. {results[0].setup}", fontsize=11
+        f"Backward speed, where 1 is the floor. Higher is better. {results[0].setup.split(',')[0]}",
+        fontsize=11,
     )
     for axes, (suite, pattern) in zip(figure.subplots(2, 2).flat, GRADIENTS, strict=True):
         shown = select(results, suite, pattern)

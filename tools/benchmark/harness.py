@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -112,14 +112,15 @@ class Sample:
         return Case(shape, call.repeat, exact, kernel, floor, builtin=builtin, **rest)
 
 
-def check(case: Case) -> None:
+def errors(case: Case) -> Iterator[str]:
+    """A line for each result that is further from float64 than the tolerance allows."""
     results = [to_torch(tensor) for tensor in case.ours() if tensor is not None]
     for index, (result, exact) in enumerate(zip(results, case.exact(), strict=True)):
         allowed = tolerance(exact.double().abs(), str(result.dtype).removeprefix("torch."))
         allowed += case.slack * exact.abs().max()
         worst = ((result.double() - exact).abs() / allowed).max().item()
         if result.shape != exact.shape or not worst <= 1:
-            raise AssertionError(f"{case.shape}: output {index} is {worst:.3g} times its tolerance")
+            yield f"{case.shape}: output {index} is {worst:.3g} times its tolerance"
 
 
 class PaddleGraph:

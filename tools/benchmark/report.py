@@ -25,6 +25,8 @@ FLOORS = {
     "moe": "dense bf16",
     "winx_unzip": "a fill",
     "winx_zip": "a negation",
+    "decoding": "dense bf16",
+    "lora": "the dense GEMMs",
     "block": "the bare GEMMs",
 }
 
@@ -118,7 +120,7 @@ def fill_page(results: Sequence[Result], page: Path) -> None:
     def fill(match: re.Match[str]) -> str:
         name, _, pattern = match[1].partition(" ")
         if name == "setup":
-            body = results[0].setup + "."
+            body = "\n".join(f"- {setup}." for setup in dict.fromkeys(r.setup for r in results))
         else:
             body = (
                 _summary(results) if name == "summary" else _table(select(results, name, pattern))

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import datetime
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import paddle
 import torch
 
 from benchmark import (
     block,
+    decoding,
     harness,
     linear,
+    lora,
     moe,
     norms,
+    random_sizes,
     rank_attention,
     scaling,
     weight_only,
@@ -37,6 +41,15 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "weight_only_linear_grad": weight_only.backward,
     "weight_only_linear": weight_only.forward,
     "weight_only_peers": weight_only.peers,
+    "weight_only_fp8_grad": weight_only.fp8,
+    **{
+        f"weight_only_random_int{bits}{suffix}": partial(random_sizes.cases, bits, bool(suffix))
+        for bits in (4, 8)
+        for suffix in ("", "_grad")
+    },
+    "decoding": decoding.cases,
+    "lora": lora.layers,
+    "lora_decoder_layer": lora.decoder_layer,
     "winx_zip": wintx.encoding,
     "wintx_linear": wintx.forward,
     "wintx_linear_grad": wintx.backward,
@@ -48,7 +61,6 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
 
 
 def measure(case: Case) -> dict[str, float]:
-    harness.check(case)
     graphs = {"ours": harness.PaddleGraph(case.ours), "floor": harness.torch_graph(case.floor)}
     graphs |= {name: harness.torch_graph(call) for name, call in case.peers.items()}
     graphs |= {name: harness.PaddleGraph(call) for name, call in case.paddle_peers.items()}
@@ -57,15 +69,17 @@ def measure(case: Case) -> dict[str, float]:
     return harness.time_graphs(graphs)
 
 
-def measure_suites(names: Sequence[str]) -> list[Result]:
-    torch.manual_seed(0)
+def measure_suites(names: Sequence[str], seed: int = 0) -> tuple[list[Result], list[str]]:
+    """The times, and a line for each result that misses the tolerance."""
+    torch.manual_seed(seed)
     setup = (
         f"{torch.cuda.get_device_name()}, Paddle {paddle.__version__}, "
         f"PyTorch {torch.__version__}, {datetime.date.today()}"
     )
-    results = []
+    results, errors = [], []
     for suite in names:
         for case in SUITES[suite]():
+            errors += [f"{suite} {line}" for line in harness.errors(case)]
             times = measure(case)
             results.append(Result(suite, case.shape, *case.kernel, times, setup, case.peak_bytes))
             listed = "  ".join(f"{name} {time:.1f}" for name, time in times.items())
@@ -74,4 +88,4 @@ def measure_suites(names: Sequence[str]) -> list[Result]:
                 f"{suite} {case.shape}: {results[-1].speed_up():.2f} vs the floor  {listed}",
                 flush=True,
             )
-    return results
+    return results, errors

@@ -11,14 +11,17 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmark.harness import Case, Sample, normal, to_paddle, to_torch
-from paddle_ext import quant
+from benchmark.harness import Case, Sample, kernel_of, normal, to_paddle, to_torch
+from paddle_ext import ops, quant
 from paddle_ext.check import families
 
 WEIGHTS = [(4096, 4096), (11008, 4096), (8192, 8192)]
 ROWS = [16, 128, 512, 2048, 8192]
 RAGGED_ROWS = [1, 50, 300, 1000, 5000, 20000]
 BLOCK = 2048
+FP8_SHAPES = [(4096, 4096, 4096), (4096, 14336, 4096), (4096, 4096, 14336), (16384, 4096, 4096)]
+FP8_SHAPES += [(5000, 3584, 18944), (1024, 4096, 4096)]
+FP8_SLACK = 0.05  # Of the largest value. The error by norm is measured, and goes in the label.
 
 
 @triton.jit
@@ -86,16 +89,20 @@ class Layer:
         )
 
 
-def _humming(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
+def humming_layer(dense: torch.Tensor, group_size: int) -> Callable[[torch.Tensor], torch.Tensor]:
     from humming.layer import HummingLayer
 
-    config = {"dtype": "int4", "group_size": layer.group_size}
+    (n, k), config = dense.shape, {"dtype": "int4", "group_size": group_size}
     peer = HummingLayer(
-        shape_n=layer.n, shape_k=layer.k, weight_config=config, torch_dtype=torch.bfloat16
+        shape_n=n, shape_k=k, weight_config=config, torch_dtype=torch.bfloat16
     ).cuda()
-    peer.load_from_unquantized(layer.dense)
+    peer.load_from_unquantized(dense)
     peer.transform()
     return peer
+
+
+def _humming(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
+    return humming_layer(layer.dense, layer.group_size)
 
 
 def _torchao(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
@@ -130,6 +137,30 @@ def _cases(backward: bool) -> Iterator[Case]:
     for bits, group_size in [(4, 64), (8, 128)]:
         layer = Layer(11008, 4096, bits, group_size)
         yield from (layer.case(m, backward) for m in ROWS[:-1])
+
+
+def _fp8_case(layer: Layer, m: int) -> Case:
+    dy = normal(m, layer.n)
+    given = {"x": to_paddle(normal(m, layer.k)), "weight": layer.packed, "bias": None}
+    given |= {"weight_scale": layer.scale, "out_grad": to_paddle(dy)}
+    given |= {"weight_dtype": f"int{layer.bits}", "group_size": layer.group_size}
+    grad = functools.partial(ops.weight_only_linear_grad, **given)
+    exact = dy.double() @ layer.dense.double()
+    error = (to_torch(grad(precision="fp8")) - exact).norm() / exact.norm()
+    return Case(
+        f"{layer.label}, M = {m}, error {error:.1%}",
+        lambda: [grad(precision="fp8")],
+        lambda: [exact],
+        kernel_of("weight_only_linear_fp8_grad", **given),
+        floor=lambda: dy @ layer.dense,
+        paddle_peers={"our 16-bit kernel": grad},
+        slack=FP8_SLACK,
+    )
+
+
+def fp8() -> Iterator[Case]:
+    for bits, group_size in [(4, -1), (4, 128), (8, -1)]:
+        yield from (_fp8_case(Layer(n, k, bits, group_size), m) for m, n, k in FP8_SHAPES)
 
 
 def backward() -> Iterator[Case]:
