@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from paddle_ext.errors import SetupError, require_paddle
 
 if TYPE_CHECKING:
-    from paddle_ext import checkpoint, fastdeploy, functional, models, nn, ops, quant
+    from paddle_ext import checkpoint, fastdeploy, functional, models, nn, ops, quant, static
+    from paddle_ext.builtin_kernels import disable, enable, kernel_calls
     from paddle_ext.models import (
         add_lora,
         load_lora,
@@ -29,8 +30,11 @@ __all__ = [
     "add_lora",
     "build_info",
     "checkpoint",
+    "disable",
+    "enable",
     "fastdeploy",
     "functional",
+    "kernel_calls",
     "kernel_for",
     "library_path",
     "load",
@@ -45,10 +49,15 @@ __all__ = [
     "quantize",
     "save_lora",
     "save_quantized",
+    "static",
     "unpatch",
 ]
 
-_REPORTS = ("build_info", "kernel_for", "library_path", "load")
+# The module of each function that is not in `models`.
+_HOMES = {
+    **dict.fromkeys(["build_info", "kernel_for", "library_path", "load"], "report"),
+    **dict.fromkeys(["disable", "enable", "kernel_calls"], "builtin_kernels"),
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -59,4 +68,4 @@ def __getattr__(name: str) -> Any:
     require_paddle()
     if is_module:
         return import_module(f"paddle_ext.{name}")
-    return getattr(import_module(f"paddle_ext.{'report' if name in _REPORTS else 'models'}"), name)
+    return getattr(import_module(f"paddle_ext.{_HOMES.get(name, 'models')}"), name)

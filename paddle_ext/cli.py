@@ -1,4 +1,4 @@
-"""The command line: `python -m paddle_ext check | build | info | quantize`."""
+"""The command line: `python -m paddle_ext run | check | build | info | quantize`."""
 
 from __future__ import annotations
 
@@ -45,6 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=paddle_ext.__version__)
     commands = parser.add_subparsers(required=True, metavar="command")
 
+    run = commands.add_parser("run", help="run a script with paddle_ext.enable()")
+    run.add_argument("script", metavar="SCRIPT", help="a Python file")
+    run.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARGS", help="for the script")
+
     check = commands.add_parser("check", help="run every op, and compare its result and time")
     check.add_argument(
         "--weights", type=Path, metavar="CHECKPOINT", help="use a safetensors checkpoint's tensors"
@@ -88,9 +92,28 @@ def _exit_status(command: Callable[[], int]) -> int:
         return 2
 
 
+def _run_script(words: list[str]) -> int:
+    """The script's own errors and exit status pass through."""
+    from paddle_ext.running import run_script
+
+    def check_script() -> int:
+        if not Path(words[0]).is_file():
+            raise ValueError(f"SCRIPT is {words[0]}; it must be a Python file")
+        return 0
+
+    if status := _exit_status(check_script):
+        return status
+    run_script(words)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0 for success, 1 for a mismatch, and 2 when the command could not run."""
-    arguments = _parser().parse_args(argv)
+    words = sys.argv[1:] if argv is None else list(argv)
+    arguments = _parser().parse_args(words)
+    if "script" in arguments:
+        # argparse drops a `--` from the script's arguments, so they are taken from the words.
+        return _run_script(words[words.index(arguments.script, 1) :])
     return _exit_status(lambda: arguments.run(arguments))
 
 

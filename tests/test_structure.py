@@ -12,12 +12,12 @@ LEVELS = [
     {"errors"},
     {"builder"},
     {"_runtime"},
-    {"ops", "report"},
+    {"ops", "report", "builtin_kernels"},
     {"functional", "quant", "formats"},
-    {"nn"},
+    {"nn", "static"},
     {"models", "checkpoint"},
     {"check", "fastdeploy"},
-    {"cli", "__init__", "__main__"},
+    {"cli", "running", "__init__", "__main__"},
 ]
 
 

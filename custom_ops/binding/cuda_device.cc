@@ -7,6 +7,10 @@
 
 #ifdef PADDLE_EXT_CUDA
 #include <cuda_runtime_api.h>
+
+// phi::GPUContext::stream(). That class's header needs cuDNN's.
+[[gnu::weak]] cudaStream_t GpuContextStream(const phi::DeviceContext* context) asm(
+    "_ZNK3phi10GPUContext6streamEv");
 #endif
 
 namespace paddle_ext {
@@ -63,6 +67,17 @@ class CudaDevice : public PaddleDevice {
     Check(cudaStreamSynchronize(stream_));
   }
 
+  void Download(void* to, const void* from, int64_t bytes) override {
+    Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, stream_));
+    Check(cudaStreamSynchronize(stream_));
+  }
+
+  bool IsCapturing() const override {
+    cudaStreamCaptureStatus status;
+    Check(cudaStreamIsCapturing(stream_, &status));
+    return status != cudaStreamCaptureStatusNone;
+  }
+
  private:
   Gpu gpu_;
 };
@@ -86,6 +101,11 @@ GpuGuard::~GpuGuard() {
 // Get the stream from a tensor, because GPUContext's header includes cuDNN's. The result depends on
 // the current GPU and not on the tensor, so one that holds nothing will do.
 CUstream_st* CurrentStream() { return paddle::Tensor().stream(); }
+
+CUstream_st* StreamOf(const phi::DeviceContext& context) {
+  if (!GpuContextStream) Refuse("this Paddle does not say which stream a built-in kernel runs on");
+  return GpuContextStream(&context);
+}
 
 std::unique_ptr<PaddleDevice> OpenCudaDevice(int index, CUstream_st* stream) {
   const Gpu gpu = ReadGpu(index);
@@ -116,6 +136,7 @@ int CurrentGpu() { RefuseGpu(); }
 GpuGuard::GpuGuard(int) { RefuseGpu(); }
 GpuGuard::~GpuGuard() = default;
 CUstream_st* CurrentStream() { RefuseGpu(); }
+CUstream_st* StreamOf(const phi::DeviceContext&) { RefuseGpu(); }
 std::unique_ptr<PaddleDevice> OpenCudaDevice(int, CUstream_st*) { RefuseGpu(); }
 Gpu DescribeGpu(int) { RefuseGpu(); }
 void CheckBuiltFor(int) { RefuseGpu(); }

@@ -6,6 +6,10 @@
 
 #include "binding/device.h"
 
+namespace phi {
+class DeviceContext;
+}
+
 namespace paddle_ext {
 
 int CurrentGpu();
@@ -23,6 +27,9 @@ class GpuGuard {
 
 // The stream on which Paddle runs the current GPU's ops.
 CUstream_st* CurrentStream();
+
+// The stream of a built-in kernel's context, which must be a GPU's.
+CUstream_st* StreamOf(const phi::DeviceContext& context);
 
 // GPU `index` must be the current one.
 std::unique_ptr<PaddleDevice> OpenCudaDevice(int index, CUstream_st* stream);

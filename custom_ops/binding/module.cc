@@ -1,7 +1,8 @@
-// The Python module: the ops' signatures, a direct path for eager calls that need no gradient, and
-// reports of the build and of the kernel that a shape gets.
+// The Python module: the ops' signatures, a direct path for eager calls that need no gradient, the
+// switches of the built-in kernels, and reports of the build and of the kernel that a shape gets.
 #include <optional>
 
+#include "binding/builtin_table.h"
 #include "binding/checks.h"
 #include "binding/cuda_device.h"
 #include "binding/custom_op.h"
@@ -108,9 +109,7 @@ Call CallWith(const Op& op, const Specs& inputs, const py::tuple& attrs) {
     arg.present = inputs[i].has_value();
     if (!arg) continue;
     arg.shape = inputs[i]->first;
-    for (int type = 0; type < static_cast<int>(Dtype::kOther); ++type) {
-      if (inputs[i]->second == kDtypes[type].name) arg.dtype = static_cast<Dtype>(type);
-    }
+    arg.dtype = DtypeNamed(inputs[i]->second);
   }
   return call;
 }
@@ -128,6 +127,35 @@ py::list Kernels(const Op& op, const Specs& inputs, const py::tuple& attrs, cons
     kernels.append(py::make_tuple(choice.kernel.text(), choice.workspace_bytes));
   }
   return kernels;
+}
+
+// `make_samples` (builtin_kernels/samples.py) gives pairs of dicts: NumPy arrays, and attributes.
+void InstallBuiltins(const std::string& version, bool with_gpu, bool paddle_has_gpu_code,
+                     const py::function& make_samples) {
+  const auto convert = [&](const builtin::Kernel& kernel, Dtype dtype, bool is_tested) {
+    using Pair = std::pair<std::map<std::string, py::object>, std::map<std::string, AttrValue>>;
+    std::vector<builtin::Sample> samples;
+    for (const auto& [arrays, attrs] :
+         make_samples(kernel.name, NameOf(dtype), kernel.arguments, is_tested)
+             .cast<std::vector<Pair>>()) {
+      builtin::Sample& sample = samples.emplace_back(builtin::Sample{{}, attrs});
+      for (const auto& [name, array] : arrays) {
+        sample.tensors[name] = {array.attr("shape").cast<Shape>(),
+                                DtypeNamed(py::str(array.attr("dtype")).cast<std::string>()),
+                                array.attr("tobytes")().cast<std::string>()};
+      }
+    }
+    return samples;
+  };
+  builtin::Install({version, with_gpu, paddle_has_gpu_code, convert});
+}
+
+py::list BuiltinOutcomes() {
+  py::list rows;
+  for (const auto& [kernel, device, dtype, taken, reason] : builtin::Outcomes()) {
+    rows.append(py::make_tuple(kernel, device, NameOf(dtype), taken, reason));
+  }
+  return rows;
 }
 
 }  // namespace
@@ -162,6 +190,10 @@ PYBIND11_MODULE(paddle_ext_native, module) {
   module.def("release", [](const std::vector<std::string>& names, py::function load) {
     Release(names, load);
   });
+  module.def("install_builtins", InstallBuiltins);
+  module.def("enable_builtins", builtin::SetEnabled);
+  module.def("builtin_outcomes", BuiltinOutcomes);
+  module.def("builtin_calls", builtin::CallCounts);
   module.def("describe_gpu", DescribeGpu);
   module.def("check_built_for", CheckBuiltFor);
   module.def("thread_count", ThreadCount);

@@ -37,7 +37,7 @@ struct Arg {
 };
 
 enum class AttrType { kBool, kInt, kDouble, kString };
-using AttrValue = std::variant<bool, int, double, std::string>;
+using AttrValue = std::variant<bool, int, double, std::string, Shape>;
 
 // Where one call's work goes: to the CPU, to a GPU's stream, or into a list for `kernel_for`.
 class Device {

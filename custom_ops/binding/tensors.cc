@@ -27,6 +27,12 @@ constexpr DataType kPaddleTypes[] = {DataType::FLOAT16, DataType::BFLOAT16,  Dat
 
 }  // namespace
 
+Dtype DtypeNamed(std::string_view name) {
+  int type = 0;
+  while (type < static_cast<int>(Dtype::kOther) && name != kDtypes[type].name) ++type;
+  return static_cast<Dtype>(type);
+}
+
 Dtype FromPaddle(DataType dtype) {
   const auto found = std::find(std::begin(kPaddleTypes), std::end(kPaddleTypes), dtype);
   return static_cast<Dtype>(found - kPaddleTypes);  // One past the end is kOther.

@@ -6,6 +6,7 @@
 
 namespace paddle_ext {
 
+Dtype DtypeNamed(std::string_view name);  // kOther for a name that we do not know.
 Dtype FromPaddle(phi::DataType dtype);
 phi::DataType ToPaddle(Dtype dtype);
 

@@ -61,9 +61,9 @@ void Forward(const LayerNorm& norm) {
     }
     const auto deviation = [=](int64_t i) { return Widen(x[i]) - estimate - correction; };
     const A variance = Mean(width, [&](int64_t i) { return deviation(i) * deviation(i); });
-    static_cast<A*>(norm.variance)[row] = variance;
-
     const A rstd = 1 / std::sqrt(variance + norm.epsilon);
+    static_cast<A*>(norm.variance)[row] = norm.variance_is_rstd ? rstd : variance;
+
     T* out = RowOf<T>(norm.out, norm, row);
     for (int64_t i = 0; i < width; ++i)
       out[i] = Narrow<T>(deviation(i) * rstd * scale[i] + bias[i]);

@@ -71,7 +71,7 @@ class Row {
     const A rstd = rsqrt(variance + static_cast<A>(norm_.epsilon)), shift = -correction * rstd;
     if (team_.lane() == 0 && width_ > 0) {
       if (norm_.mean) static_cast<A*>(norm_.mean)[team_.id()] = estimate + correction;
-      static_cast<A*>(norm_.variance)[team_.id()] = variance;
+      static_cast<A*>(norm_.variance)[team_.id()] = norm_.variance_is_rstd ? rstd : variance;
     }
 
     for_each([&](const Values& x, const View& view) {

@@ -30,6 +30,7 @@ struct LayerNorm : NormProblem {
   const void *x, *residual, *scale, *bias;
   void* sum;  // x + residual, rounded; this is then what is normalized.
   void *out, *mean, *variance;
+  bool variance_is_rstd;
 };
 
 struct LayerNormGrad : NormProblem {

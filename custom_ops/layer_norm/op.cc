@@ -89,9 +89,10 @@ void Execute(const Call& call, const Norm& norm) {
 }
 
 void RunForward(const Call& call) {
-  Execute(call, LayerNorm{ProblemOf(call), call["x"].data, call["residual"].data,
-                          call["scale"].data, call["bias"].data, call["sum"].data, call["out"].data,
-                          call["mean"].data, call["variance"].data});
+  Execute(call,
+          LayerNorm{ProblemOf(call), call["x"].data, call["residual"].data, call["scale"].data,
+                    call["bias"].data, call["sum"].data, call["out"].data, call["mean"].data,
+                    call["variance"].data, call.attr<bool>("variance_is_rstd")});
 }
 
 void RunBackward(const Call& call) {

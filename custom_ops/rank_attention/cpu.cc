@@ -123,4 +123,10 @@ void RunOnCpu(const RankHelpers& helpers) {
   DispatchWide(helpers.dtype, [&](auto type) { Helpers<decltype(type)>(helpers); });
 }
 
+void RunOnCpu(const SlotTable& job) {
+  DispatchWide(job.dtype, [&](auto type) {
+    for (int64_t row = 0; row < job.rows; ++row) job.WriteRow<decltype(type)>(row);
+  });
+}
+
 }  // namespace paddle_ext::rank_attention

@@ -34,7 +34,20 @@ struct CopyRanks {
   }
 };
 
+template <typename T>
+struct WriteSlots {
+  SlotTable job;
+
+  DEVICE void operator()(int64_t row) const { job.WriteRow<T>(row); }
+};
+
 }  // namespace
+
+Status Launch(const SlotTable& job, const Queue& queue) {
+  return DispatchWide(job.dtype, [&](auto type) {
+    return LaunchForEach(job.rows, queue, WriteSlots<decltype(type)>{job});
+  });
+}
 
 Status Launch(const RankHelpers& job, const Queue& queue) {
   return DispatchWide(job.dtype, [&](auto type) {

@@ -75,6 +75,27 @@ struct RankHelpers : RankProblem {
   void *input_help, *ins_rank;
 };
 
+// The table in which slot s of every row holds rank s + 1, from `ins_rank` alone. With it, a
+// gathered RankParamGrad files each term by its slot. An empty slot's features are zeros.
+struct SlotTable {
+  Dtype dtype;
+  int64_t rows;
+  int max_rank;
+  const void* ins_rank;
+  int* table;
+
+  template <typename T>
+  HOST_DEVICE void WriteRow(int64_t row) const {
+    const T rank = static_cast<const T*>(ins_rank)[row];
+    int* entries = table + row * (2 * max_rank + 1);
+    entries[0] = rank >= 1 && rank <= max_rank ? static_cast<int>(rank) : 0;
+    for (int slot = 0; slot < max_rank; ++slot) {
+      entries[2 * slot + 1] = slot + 1;
+      entries[2 * slot + 2] = 0;
+    }
+  }
+};
+
 // The GPU's counters for the R * R buckets must fit a block's shared memory.
 inline constexpr int kMaxGpuRank = 32;
 
@@ -83,14 +104,17 @@ inline const KernelName kGatherKernel{"gather"};
 Choice Choose(const RankProduct& product, const Gpu& gpu);
 Choice Choose(const RankParamGrad& grad, const Gpu& gpu);
 inline Choice Choose(const RankHelpers&, const Gpu&) { return {kGatherKernel}; }
+inline Choice Choose(const SlotTable&, const Gpu&) { return {kGatherKernel}; }
 
 // The CPU kernels need a table with nothing out of range.
 void RunOnCpu(const RankProduct& product);
 void RunOnCpu(const RankParamGrad& grad);
 void RunOnCpu(const RankHelpers& helpers);
+void RunOnCpu(const SlotTable& job);
 
 Status Launch(const RankProduct& product, const Queue& queue);
 Status Launch(const RankParamGrad& grad, const Queue& queue);
 Status Launch(const RankHelpers& helpers, const Queue& queue);
+Status Launch(const SlotTable& job, const Queue& queue);
 
 }  // namespace paddle_ext::rank_attention

@@ -23,6 +23,7 @@ from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
 from paddle.base.layer_helper import LayerHelper
 from paddle.jit.dy2static import program_translator
 from paddle.nn import Layer
+from paddle.nn.quant import quantized_linear
 
 Tensor = Any
 """A `paddle.Tensor`, or what stands for one in a static graph."""
@@ -64,6 +65,27 @@ def _tf32_switch() -> Callable[[], bool]:
 
 
 cublas_allows_tf32 = _tf32_switch()
+
+
+_ask_for_arch = quantized_linear._get_arch_info
+
+
+def default_quant_arch() -> int:
+    """What `arch=None` means in `paddle.nn.quant`."""
+    return quantized_linear._get_arch_info()
+
+
+def use_portable_quant_arch(on: bool) -> None:
+    """Makes `arch=None` mean 80 on the CPU and from sm_80 on, or gives it back its own meaning.
+
+    Those all share one layout, and 80 is the one name for it that every release accepts in both
+    directions.
+    """
+
+    def portable() -> int:
+        return min(_ask_for_arch(), 80) if has_gpu() else 80
+
+    quantized_linear._get_arch_info = portable if on else _ask_for_arch
 
 
 # Custom ops

@@ -8,46 +8,18 @@ import ml_dtypes
 import numpy as np
 
 from paddle_ext._runtime.arrays import Array
-
-
-def _wide(array: Array | None, absent: float = 0) -> Array:
-    return np.float64(absent) if array is None else np.asarray(array, np.float64)
-
-
-def layer_norm(
-    x: Array, scale: Array, bias: Array, epsilon: float = 1e-5, centered: bool = True
-) -> tuple[Array, Array, Array]:
-    """(out, mean, variance) over the last axis. RMS norm is the one that is not centered."""
-    x = _wide(x)
-    mean = x.mean(-1, keepdims=True) * centered
-    variance = np.square(x - mean).mean(-1, keepdims=True)
-    out = (x - mean) / np.sqrt(variance + epsilon) * _wide(scale, 1) + _wide(bias)
-    return out, mean[..., 0], variance[..., 0]
-
-
-def layer_norm_grad(
-    x: Array, scale: Array, out_grad: Array, epsilon: float = 1e-5, centered: bool = True
-) -> tuple[Array, Array, Array]:
-    normalized, _, variance = layer_norm(x, None, None, epsilon, centered)
-    dy = _wide(out_grad)
-    g = dy * _wide(scale, 1)
-    projected = g - g.mean(-1, keepdims=True) * centered
-    projected -= normalized * (g * normalized).mean(-1, keepdims=True)
-    rows = tuple(range(dy.ndim - 1))
-    return (
-        projected / np.sqrt(variance + epsilon)[..., None],
-        (dy * normalized).sum(rows),
-        dy.sum(rows),
-    )
-
-
-def linear(x: Array, weight: Array, bias: Array = None) -> Array:
-    return _wide(x) @ _wide(weight) + _wide(bias)
-
-
-def linear_grad(x: Array, weight: Array, out_grad: Array) -> tuple[Array, Array, Array]:
-    dy, rows = _wide(out_grad), tuple(range(x.ndim - 1))
-    return dy @ _wide(weight).T, np.tensordot(_wide(x), dy, (rows, rows)), dy.sum(rows)
+from paddle_ext._runtime.formulas import (  # noqa: F401
+    layer_norm,
+    layer_norm_grad,
+    linear,
+    linear_grad,
+    rank_attention,
+    rank_attention_grad,
+    scale_of_each,
+    weight_dequantize,
+    weight_levels,
+    wide,
+)
 
 
 def cast(array: Array, dtype: np.dtype) -> Array:
@@ -64,7 +36,7 @@ def rounded_product(x: Array, weight: Array) -> tuple[Array, Array]:
     """x @ weight rounded to x's dtype, and how far the noise of its sums could move that."""
     product = linear(x, weight)
     noise = sum_noise(x.dtype) * linear(np.abs(x), np.abs(weight))
-    low, middle, high = (_wide((product + s * noise).astype(x.dtype)) for s in (-1, 0, 1))
+    low, middle, high = (wide((product + s * noise).astype(x.dtype)) for s in (-1, 0, 1))
     return middle, np.maximum(high - middle, middle - low)
 
 
@@ -80,31 +52,6 @@ def dropout_mask(seed: Array | None, shape: Sequence[int], rate: float) -> Array
     return (bits.view(np.uint16)[:count] >= int(rate * 65536)).reshape(shape)
 
 
-def weight_levels(packed: Array, bits: int) -> Array:
-    """The integers q[K, N]."""
-    depth, channels = packed.shape[1], packed.shape[0] * 8 // bits
-    k, n = np.arange(depth)[:, None], np.arange(channels)
-    codes = packed.view(np.uint8).reshape(-1)
-    if bits == 8:
-        within = k % 64 // 16 * 16 + 2 * (k % 8) + k % 16 // 8
-        levels = codes[n // 2 * 2 * depth + k // 64 * 128 + n % 2 * 64 + within] - 128.0
-    else:
-        within = k % 64 // 32 * 32 + 4 * (k % 8) + k % 32 // 8
-        nibble = n // 4 * 4 * depth + k // 64 * 256 + n % 4 * 64 + within
-        levels = (codes[nibble // 2] >> nibble % 2 * 4 & 15) - 8.0
-    return levels
-
-
-def _scale_of_each(scale: Array, depth: int, group_size: int) -> Array:
-    return scale if group_size < 0 else scale[np.arange(depth) // group_size]
-
-
-def weight_dequantize(packed: Array, scale: Array, bits: int, group_size: int = -1) -> Array:
-    """[K, N], rounded to the dtype of scale as the format asks."""
-    levels = weight_levels(packed, bits)
-    return (levels * _scale_of_each(_wide(scale), len(levels), group_size)).astype(scale.dtype)
-
-
 def fp8_grad(
     out_grad: Array, packed: Array, scale: Array, bits: int, group_size: int = -1
 ) -> tuple[Array, Array]:
@@ -114,42 +61,15 @@ def fp8_grad(
         return np.abs(values).max(axis, keepdims=True, initial=np.float32(2**-100))
 
     def e4m3(values: Array) -> Array:
-        return _wide(values.astype(ml_dtypes.float8_e4m3fn))
+        return wide(values.astype(ml_dtypes.float8_e4m3fn))
 
     levels, scales = weight_levels(packed, bits).astype("float32"), scale.astype("float32")
     channel_peaks, up = peak(np.atleast_2d(scales), 0)[0], np.float32(512 >> bits)
-    weight = e4m3(levels * _scale_of_each(scales / channel_peaks * up, len(levels), group_size))
+    weight = e4m3(levels * scale_of_each(scales / channel_peaks * up, len(levels), group_size))
     scaled = out_grad.astype("float32") * channel_peaks
     row_peaks = peak(scaled, -1)
-    dy = e4m3(scaled * (np.float32(448) / row_peaks)) * _wide(row_peaks) / (448 * float(up))
+    dy = e4m3(scaled * (np.float32(448) / row_peaks)) * wide(row_peaks) / (448 * float(up))
     return dy @ weight.T, np.abs(dy) @ np.abs(weight.T)
-
-
-def _live_pairs(rank_offset: Array) -> list[tuple[int, Array, Array]]:
-    """(block, rows, peers) for each block of the parameter."""
-    max_rank = rank_offset.shape[1] // 2
-    ranks, peer_ranks, peers = rank_offset[:, :1], rank_offset[:, 1::2], rank_offset[:, 2::2]
-    blocks = np.where((ranks > 0) & (peer_ranks > 0), (ranks - 1) * max_rank + peer_ranks - 1, -1)
-    return [(b, np.nonzero(blocks == b)[0], peers[blocks == b]) for b in range(max_rank**2)]
-
-
-def rank_attention(x: Array, rank_offset: Array, rank_param: Array) -> Array:
-    d, out = x.shape[1], np.zeros((len(x), rank_param.shape[1]))
-    for block, rows, peers in _live_pairs(rank_offset):
-        np.add.at(out, rows, _wide(x[peers]) @ _wide(rank_param[block * d : (block + 1) * d]))
-    return out
-
-
-def rank_attention_grad(
-    x: Array, rank_offset: Array, rank_param: Array, out_grad: Array
-) -> tuple[Array, Array]:
-    """(x_grad, rank_param_grad)"""
-    d, x_grad, param_grad = x.shape[1], np.zeros(x.shape), np.zeros(rank_param.shape)
-    for block, rows, peers in _live_pairs(rank_offset):
-        part, dy = slice(block * d, (block + 1) * d), _wide(out_grad[rows])
-        param_grad[part] = _wide(x[peers]).T @ dy
-        np.add.at(x_grad, peers, dy @ _wide(rank_param[part]).T)
-    return x_grad, param_grad
 
 
 def unzip_int2(
@@ -157,12 +77,12 @@ def unzip_int2(
 ) -> Array:
     """One [K, N] matrix, rounded to the dtype of super_scale."""
     # The product of a byte and a float32 is exact in float64, which makes this a fused one.
-    fused = (zipped * _wide(code_scale) + _wide(code_zp)).astype(np.float32)
+    fused = (zipped * wide(code_scale) + wide(code_zp)).astype(np.float32)
     codes = np.floor(fused + np.float32(0.5)).astype(np.int64)
     k = np.arange(4 * len(zipped))[:, None]
     levels = (codes[k[:, 0] // 4] >> (9 - 3 * (k % 4)) & 63) - 32
     local = local_scale[k[:, 0] // 128] >> np.where(k // 64 % 2 == 0, 4, 0) & 15
-    return (local * _wide(super_scale) * levels).astype(super_scale.dtype)
+    return (local * wide(super_scale) * levels).astype(super_scale.dtype)
 
 
 def unzip_int25(zipped: Array, super_scale: Array) -> Array:
@@ -170,7 +90,7 @@ def unzip_int25(zipped: Array, super_scale: Array) -> Array:
     group, row = np.divmod(np.arange(len(words) // 10 * 64), 64)
     shifts = np.array([13, 11, 9, 6, 4, 2, 0])[row % 7, None]
     levels = (words[10 * group + row // 7] >> shifts & 7) - 4
-    step = (words[10 * group + 9] & 0x1FFF) * _wide(super_scale)
+    step = (words[10 * group + 9] & 0x1FFF) * wide(super_scale)
     return (levels * step).astype(np.float32).astype(super_scale.dtype)
 
 
@@ -187,7 +107,7 @@ def unzip(zipped: Array, *scales: Array) -> Array:
 def dequantize(algo: str, tensors: Sequence[Array], rounded: bool = True) -> Array:
     """One matrix in any format, with one scale a channel. It is float64 if it is not `rounded`."""
     *others, scale = tensors
-    scale = scale if rounded else _wide(scale)
+    scale = scale if rounded else wide(scale)
     if algo.startswith("weight_only_int2"):
         return unzip(*others, scale)
     return weight_dequantize(others[0], scale, int(algo[-1]))
@@ -207,7 +127,7 @@ def expert_ffn(x: Array, up_gate: Array, down: Array, bias: Array = None) -> tup
     """
 
     def rounded(values: Array) -> Array:
-        return _wide(values.astype(x.dtype))
+        return wide(values.astype(x.dtype))
 
     def swiglu(gate: Array, up: Array) -> Array:
         return gate * up * (1 + np.tanh(gate / 2)) / 2
@@ -225,7 +145,7 @@ def route(
     logits: Array, top_k: int, bias: Array = None, normalize: bool = True
 ) -> tuple[Array, Array, Array]:
     """(prefix_sum, weights, rows)"""
-    powers = np.exp(_wide(logits) - logits.max(1, keepdims=True))
+    powers = np.exp(wide(logits) - logits.max(1, keepdims=True))
     probabilities = powers / powers.sum(1, keepdims=True)
     scores = logits if bias is None else probabilities + bias
     choices = np.argsort(-scores, 1, kind="stable")[:, :top_k]
@@ -236,4 +156,4 @@ def route(
 
 
 def combine(by_expert: Array, weights: Array, rows: Array) -> Array:
-    return (_wide(by_expert)[rows] * _wide(weights)[..., None]).sum(1)
+    return (wide(by_expert)[rows] * wide(weights)[..., None]).sum(1)

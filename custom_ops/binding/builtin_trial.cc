@@ -1,0 +1,194 @@
+// Runs a hook's samples through our kernel and through the original, on one device.
+//
+// A trial looks for a kernel that means something else, such as one whose arguments have changed
+// places. It does not judge rounding, so its tolerances are wide.
+#include <algorithm>
+#include <cmath>
+#include <tuple>
+
+#include "binding/builtin_hook.h"
+#include "binding/checks.h"
+#include "binding/errors.h"
+#include "binding/tensors.h"
+#include "common/convert.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace paddle_ext::builtin {
+namespace {
+
+using Results = std::map<std::string, HostTensor>;
+
+// Each output starts as these bytes, which are NaN in every float dtype.
+constexpr char kUnwritten = '\xFF';
+
+phi::DenseTensor* DenseOf(const paddle::Tensor& tensor) {
+  return static_cast<phi::DenseTensor*>(tensor.impl().get());
+}
+
+phi::Attribute AttributeOf(Kind kind, const AttrValue& value) {
+  if (kind == Kind::kFloat) return static_cast<float>(std::get<double>(value));
+  if (kind == Kind::kDataType) return ToPaddle(DtypeNamed(std::get<std::string>(value)));
+  return std::visit([](const auto& each) { return phi::Attribute(each); }, value);
+}
+
+// Calls `kernel` as an executor would.
+Results Run(const Hook& hook, const Sample& sample, const phi::DeviceContext& context,
+            PaddleDevice& device, const std::function<void(phi::KernelContext&)>& kernel) {
+  phi::KernelContext call(const_cast<phi::DeviceContext*>(&context));
+  std::map<std::string, paddle::Tensor> inputs, outputs;
+  for (size_t i = 0; i < hook.offered.kinds.size(); ++i) {
+    const Kind kind = hook.offered.kinds[i];
+    const std::string& name = hook.offered.kernel.arguments[i];
+    if (kind == Kind::kMaybeIn && !sample.tensors.count(name)) {
+      call.EmplaceBackInput(nullptr);
+    } else if (kind == Kind::kIn || kind == Kind::kMaybeIn) {
+      const HostTensor& host = sample.tensors.at(name);
+      inputs[name] = device.NewTensor(host.shape, ToPaddle(host.dtype));
+      device.Upload(inputs[name].data(), host.bytes.data(), host.bytes.size());
+      call.EmplaceBackInput(DenseOf(inputs[name]));
+    } else if (kind == Kind::kOut) {
+      const HostTensor& host = sample.tensors.at(name);
+      outputs[name] = device.NewTensor(host.shape, ToPaddle(host.dtype));
+      device.Fill(outputs[name].data(), kUnwritten, host.bytes.size());
+      call.EmplaceBackOutput(DenseOf(outputs[name]));
+    } else {
+      call.EmplaceBackAttr(AttributeOf(kind, sample.attrs.at(name)));
+    }
+  }
+  kernel(call);
+  Results results;
+  for (const auto& [name, tensor] : outputs) {
+    HostTensor& host = results[name] = {tensor.shape(), FromPaddle(tensor.dtype())};
+    host.bytes.resize(tensor.numel() * SizeOf(host.dtype));
+    device.Download(host.bytes.data(), tensor.data(), host.bytes.size());
+  }
+  return results;
+}
+
+bool IsFilledWith(char byte, const HostTensor& tensor) {
+  return tensor.bytes.find_first_not_of(byte) == std::string::npos;
+}
+
+// Gives nothing if the original is a stub, or leaves its outputs as they were.
+std::optional<Results> RunOriginal(const Hook& hook, const Sample& sample,
+                                   const phi::DeviceContext& context, PaddleDevice& device) {
+  using namespace common::enforce;
+  using namespace phi::enforce;
+  try {
+    const Results results =
+        Run(hook, sample, context, device, [&](auto& call) { (*hook.original)(&call); });
+    for (const auto& [name, tensor] : results) {
+      if (!IsFilledWith(kUnwritten, tensor)) return results;
+    }
+  } catch (const EnforceNotMet& error) {
+    if (error.code() != decltype(error.code())::UNIMPLEMENTED) throw;
+  }
+  return std::nullopt;
+}
+
+std::vector<double> Widened(HostTensor tensor) {
+  const int64_t count = tensor.bytes.size() / SizeOf(tensor.dtype);
+  std::vector<double> values(count);
+  RunOnCpu(Convert{
+      1, {tensor.bytes.data(), tensor.dtype, count}, {values.data(), Dtype::kFloat64, count}});
+  return values;
+}
+
+// As a share of the output's largest element. float32's allows for TF32.
+double ToleranceOf(Dtype dtype) {
+  return dtype == Dtype::kFloat64 ? 1e-5 : dtype == Dtype::kBFloat16 ? 4e-2 : 1e-2;
+}
+
+// The name of the first of our results that differs from its counterpart, or nothing.
+std::optional<std::string> FirstDifference(const Results& ours, const Results& others,
+                                           double tolerance) {
+  for (const auto& [name, result] : ours) {
+    const HostTensor& other = others.at(name);
+    if (result.dtype != other.dtype || result.bytes.size() != other.bytes.size()) return name;
+    const std::vector<double> values = Widened(result), expected = Widened(other);
+    double largest = 0;
+    for (const double value : expected) largest = std::max(largest, std::abs(value));
+    for (size_t i = 0; i < values.size(); ++i) {
+      if (!(std::abs(values[i] - expected[i]) / largest <= tolerance)) return name;
+    }
+  }
+  return std::nullopt;
+}
+
+Verdict Try(Hook& hook, const phi::DeviceContext& context, PaddleDevice& device) try {
+  const double tolerance = ToleranceOf(hook.dtype);
+  for (const Sample& sample : hook.samples) {
+    std::optional<Results> theirs;
+    if (hook.original_works) theirs = RunOriginal(hook, sample, context, device);
+    if (!theirs) hook.original_works = false;
+    if (!theirs && !hook.is_tested) {
+      return {false, "Paddle's kernel does not run, and this release of Paddle is untested"};
+    }
+    const Results ours = Run(hook, sample, context, device,
+                             [&](auto& call) { RunOurs(hook, ArgumentsOf(hook, call), device); });
+    if (const auto name = FirstDifference(ours, theirs ? *theirs : sample.tensors, tolerance)) {
+      return {false, "our " + *name + " differs from " + (theirs ? "Paddle's" : "float64")};
+    }
+  }
+  return {true, hook.original_works ? "it agrees with Paddle's kernel"
+                                    : "Paddle has no working kernel, and ours agrees with float64"};
+} catch (const std::exception& error) {
+  return {false, std::string("the comparison failed: ") + error.what()};
+}
+
+HostTensor Zeros(Shape shape, Dtype dtype) {
+  const Arg arg{{}, true, shape, dtype};
+  return {shape, dtype, std::string(arg.bytes(), 0)};
+}
+
+// Rows of zeros have a variance of zero, and an inverse standard deviation that is not.
+bool ProbeVariance(const Hook& forward, const Call& call, int64_t width,
+                   const phi::DeviceContext& context, PaddleDevice& device) try {
+  const HostTensor rows = Zeros({2, width}, forward.dtype);
+  const HostTensor statistic = Zeros({2}, AccumulatorOf(forward.dtype));
+  Sample sample{{{"x", rows}, {"out", rows}, {"mean", statistic}, {"variance", statistic}},
+                {{"epsilon", 1e-5}, {"begin_norm_axis", 1}}};
+  for (const char* name : {"scale", "bias"}) {
+    if (call[name]) sample.tensors[name] = Zeros({width}, call[name].dtype);
+  }
+  const std::optional<Results> results = RunOriginal(forward, sample, context, device);
+  return results && IsFilledWith(0, results->at("variance"));
+} catch (const std::exception&) {
+  return false;
+}
+
+}  // namespace
+
+// A trial waits for the device, which the capture of a CUDA graph forbids.
+const Verdict& VerdictOn(Hook& hook, const phi::DeviceContext& context, PaddleDevice& device) {
+  static const Verdict kNotYet{false, "its first call on a GPU must not be inside a CUDA graph"};
+  const std::lock_guard lock(trial_mutex);
+  const int index = hook.on_gpu ? context.GetPlace().GetDeviceId() : 0;
+  if (const auto found = hook.verdicts.find(index); found != hook.verdicts.end()) {
+    return found->second;
+  }
+  return device.IsCapturing() ? kNotYet : hook.verdicts[index] = Try(hook, context, device);
+}
+
+// Paddle's rule has changed between releases, so we ask its forward, once for each kind of call.
+bool PaddleSavesVariance(const Hook& hook, const Call& call, const phi::DeviceContext& context,
+                         PaddleDevice& device) {
+  const Arg &x = call["x"], &scale = call["scale"], &bias = call["bias"];
+  const int axis = call.attr<int>("begin_norm_axis");
+  if (axis < 1 || axis >= x.rank()) return false;
+  if (x.numel() == 0) return true;
+  const int64_t width = x.Count(axis, x.rank());
+  const int index = hook.on_gpu ? context.GetPlace().GetDeviceId() : -1;
+  const std::tuple key{index, hook.dtype, scale.dtype, bias.dtype, width};
+
+  static std::map<std::remove_const_t<decltype(key)>, bool> answers;
+  const std::lock_guard lock(trial_mutex);
+  if (const auto found = answers.find(key); found != answers.end()) return found->second;
+  if (device.IsCapturing()) return false;
+  Hook* forward = FindHook("layer_norm", hook.on_gpu, hook.dtype);
+  return answers[key] = forward && VerdictOn(*forward, context, device).taken &&
+                        forward->original_works &&
+                        ProbeVariance(*forward, call, width, context, device);
+}
+
+}  // namespace paddle_ext::builtin

@@ -1,0 +1,53 @@
+// Paddle's built-in rank_attention, and its gradient.
+#include "binding/builtin.h"
+#include "binding/checks.h"
+#include "rank_attention/rank_attention.h"
+
+namespace paddle_ext::rank_attention {
+namespace {
+
+using namespace builtin;
+
+// Paddle has freed the table by the time of the backward pass. So the gradient is upstream's, which
+// files each term by its slot: that is the true gradient for a SlotTable.
+void AdaptGradient(Call& call) {
+  const Arg &ranks = call["ins_rank"], &dy = call["out_grad"];
+  const int max_rank = call.attr<int>("max_rank");
+  Arg& table = call.inputs[1];
+  CheckRank(dy, 2, "[B, C]");
+  CheckShape(table, {dy.shape[0], 2 * int64_t{max_rank} + 1}, "[B, 2 * max_rank + 1]");
+  CheckDtype(ranks, {Dtype::kFloat32, Dtype::kFloat64});
+  if (ranks.numel() < dy.shape[0] || ranks.off_device) {
+    Refuse("ins_rank has shape ", ranks.shape, "; it must be as rank_attention returns it");
+  }
+  table.dtype = Dtype::kInt32;
+  table.data = call.device->Scratch(table.bytes());
+  if (table.numel() <= 0) return;
+  call.Execute(
+      SlotTable{ranks.dtype, dy.shape[0], max_rank, ranks.data, static_cast<int*>(table.data)});
+}
+
+const std::vector<Dtype> kWideTypes = {Dtype::kFloat32, Dtype::kFloat64};
+const Names kPaddle3 = {"3.0.0", "3.2.2", "3.3.1"};
+
+const Kernel kForward{
+    "rank_attention",
+    "rank_attention",
+    {"x", "rank_offset", "rank_param", "max_rank", "max_size", "input_help", "out", "ins_rank"},
+    kWideTypes,
+    kPaddle3,
+    [](Call&) {}};
+const Kernel kBackward{"rank_attention_grad",
+                       "rank_attention_backward",
+                       {"x", "rank_offset", "rank_param", "input_help", "ins_rank", "out_grad",
+                        "max_rank", "max_size", "rank_param_grad"},
+                       kWideTypes,
+                       kPaddle3,
+                       AdaptGradient,
+                       {"x", "rank_offset", "rank_param"}};
+
+const bool kOffered[] = {Offer<kForward, In, In, In, int, int, Out, Out, Out>(),
+                         Offer<kBackward, In, In, In, In, In, In, int, int, Out>()};
+
+}  // namespace
+}  // namespace paddle_ext::rank_attention
