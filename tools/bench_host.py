@@ -1,4 +1,4 @@
-"""Time single calls, a patched model and quantized layers beside Paddle's own, on the CPU."""
+"""Time single calls, `patch`, `enable` and quantized layers beside Paddle's own, on the CPU."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import paddle_ext
 from paddle_ext import functional, ops
 from paddle_ext._runtime.arrays import to_tensor
+from paddle_ext._runtime.loading import native
 from paddle_ext.check import samples
 from paddle_ext.formats import INT2, INT4, INT8, INT25
 from paddle_ext.models.kinds import quantized_class
@@ -51,11 +52,12 @@ def tiny_calls() -> Iterator[Pair]:
     yield "`ops.layer_norm`", partial(ops.layer_norm, x, scale, bias), builtin
 
 
-def model_calls(width: int, tokens: int) -> Iterator[Pair]:
+def model_calls(width: int, tokens: int, patched: bool = True) -> Iterator[Pair]:
     layer = paddle.nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0)
     theirs, x = paddle.nn.TransformerEncoder(layer, 2), paddle.randn([1, tokens, width])
     ours = copy.deepcopy(theirs)
-    paddle_ext.patch(ours)
+    if patched:
+        paddle_ext.patch(ours)
 
     def forward(model: paddle.nn.Layer) -> Call:
         return partial(paddle.no_grad()(model.forward), x)
@@ -72,6 +74,34 @@ def model_calls(width: int, tokens: int) -> Iterator[Pair]:
 
     for name, call in [("forward", forward), ("training step", training)]:
         yield f"Encoder of width {width}, {tokens} tokens, {name}", call(ours), call(theirs)
+
+
+def recorded_calls() -> Iterator[Pair]:
+    """Built-in ops, forward and backward."""
+    x, weight, bias = (paddle.create_parameter(s, "float32") for s in ([2, 8], [8, 8], [8]))
+    seed = paddle.randn([2, 8])
+    calls = {"layer_norm": partial(paddle.nn.functional.layer_norm, x, 8, bias, bias)}
+    if hasattr(paddle._C_ops, "linear_v2"):
+        calls["linear_v2"] = partial(paddle._C_ops.linear_v2, x, weight, bias, False)
+
+    def both_ways(forward: Callable[[], paddle.Tensor]) -> Call:
+        return lambda: forward().backward(seed)
+
+    for name, forward in calls.items():
+        yield f"`{name}`, forward and backward", both_ways(forward), both_ways(forward)
+
+
+def with_enable(pairs: Iterator[Pair]) -> Iterator[Pair]:
+    """The first of each pair runs with `enable` on. The switch is set without making a report."""
+    paddle_ext.enable()
+    switch = native().enable_builtins
+
+    def switched(on: bool, call: Call) -> Call:
+        return lambda: (switch(on), call())
+
+    for name, ours, theirs in pairs:
+        yield f"`enable`: {name}", switched(True, ours), switched(False, theirs)
+    paddle_ext.disable()
 
 
 def print_quantized_layers(k: int = 4096, n: int = 11008) -> None:
@@ -109,6 +139,9 @@ def main() -> None:
         print_rows(tiny_calls())
     for width, tokens in [(64, 16), (256, 128)]:
         print_rows(model_calls(width, tokens))
+    print_rows(with_enable(recorded_calls()))
+    for width, tokens in [(64, 16), (256, 128)]:
+        print_rows(with_enable(model_calls(width, tokens, patched=False)))
     with paddle.no_grad():
         print_quantized_layers()
 

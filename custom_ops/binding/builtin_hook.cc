@@ -100,20 +100,22 @@ bool IsReserved(const Hook& hook, bool is_layer_norm) {
 
 // A layer norm that Paddle would save another statistic for is left to Paddle in both directions.
 // Its forward and backward then agree, whichever of them ran while we were enabled.
-bool TryToServe(Hook& hook, const Arguments& arguments, PaddleDevice& device) {
+bool TryToServe(Hook& hook, const Arguments& arguments) {
   const bool is_layer_norm = hook.name().rfind("layer_norm", 0) == 0;
   if (IsReserved(hook, is_layer_norm)) return false;
-  const Verdict& verdict = VerdictOn(hook, arguments.context, device);
+  const Verdict& verdict = VerdictOn(hook, arguments.context);
   if (!verdict.taken && !hook.original_works) Refuse("paddle_ext cannot run it: ", verdict.reason);
   if (!verdict.taken) return false;
-  Call call = CallOf(hook, arguments, device);
-  if (is_layer_norm && hook.original_works &&
-      !PaddleSavesVariance(hook, call, arguments.context, device)) {
-    return false;
-  }
-  Launch(hook, call, arguments);
-  ++hook.calls;
-  return true;
+  bool is_ours = true;
+  OnDevice(arguments.context, [&](PaddleDevice& device) {
+    Call call = CallOf(hook, arguments, device);
+    if (is_layer_norm && hook.original_works) {
+      is_ours = PaddleSavesVariance(hook, call, arguments.context, device);
+    }
+    if (is_ours) Launch(hook, call, arguments);
+  });
+  hook.calls += is_ours;
+  return is_ours;
 }
 
 }  // namespace
@@ -177,14 +179,12 @@ bool Serve(Hook& hook, const Arguments& arguments) {
       Refuse("Paddle has no ", hook.on_gpu ? "GPU" : "CPU", " kernel for ", hook.dtype,
              ", and paddle_ext is disabled; call paddle_ext.enable() first");
     }
-    bool served = false;
     try {
-      OnDevice(arguments.context,
-               [&](PaddleDevice& device) { served = TryToServe(hook, arguments, device); });
+      return TryToServe(hook, arguments);
     } catch (const std::invalid_argument&) {
       if (!hook.original_works) throw;
+      return false;
     }
-    return served;
   });
 }
 

@@ -51,7 +51,7 @@ void OnDevice(const phi::DeviceContext& context, const std::function<void(Paddle
 void RunOurs(const Hook& hook, const Arguments& arguments, PaddleDevice& device);
 
 // Holds the trial on the first call for a device.
-const Verdict& VerdictOn(Hook& hook, const phi::DeviceContext& context, PaddleDevice& device);
+const Verdict& VerdictOn(Hook& hook, const phi::DeviceContext& context);
 
 // For a call of layer_norm or its gradient: whether Paddle's forward saves the variance, as ours
 // does. For some widths and dtypes it saves 1 / sqrt(variance + epsilon) instead.

@@ -129,9 +129,8 @@ void AddHook(Offered& offered, bool on_gpu, Dtype dtype, const Installation& ins
                                               installation.make_samples(kernel, dtype, is_tested),
                                               original, works, OpOf(offered)});
   if (!on_gpu) {
-    CpuDevice cpu;
     const auto* context = paddle::experimental::DeviceContextPool::Instance().Get(phi::CPUPlace());
-    if (!VerdictOn(hook, *context, cpu).taken) return;
+    if (!VerdictOn(hook, *context).taken) return;
   }
   PutInTable(hook, offered.unused_slots.back());
   offered.unused_slots.pop_back();

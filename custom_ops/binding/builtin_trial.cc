@@ -115,7 +115,7 @@ std::optional<std::string> FirstDifference(const Results& ours, const Results& o
   return std::nullopt;
 }
 
-Verdict Try(Hook& hook, const phi::DeviceContext& context, PaddleDevice& device) try {
+Verdict Try(Hook& hook, const phi::DeviceContext& context, PaddleDevice& device) {
   const double tolerance = ToleranceOf(hook.dtype);
   for (const Sample& sample : hook.samples) {
     std::optional<Results> theirs;
@@ -132,8 +132,6 @@ Verdict Try(Hook& hook, const phi::DeviceContext& context, PaddleDevice& device)
   }
   return {true, hook.original_works ? "it agrees with Paddle's kernel"
                                     : "Paddle has no working kernel, and ours agrees with float64"};
-} catch (const std::exception& error) {
-  return {false, std::string("the comparison failed: ") + error.what()};
 }
 
 HostTensor Zeros(Shape shape, Dtype dtype) {
@@ -160,14 +158,20 @@ bool ProbeVariance(const Hook& forward, const Call& call, int64_t width,
 }  // namespace
 
 // A trial waits for the device, which the capture of a CUDA graph forbids.
-const Verdict& VerdictOn(Hook& hook, const phi::DeviceContext& context, PaddleDevice& device) {
+const Verdict& VerdictOn(Hook& hook, const phi::DeviceContext& context) {
   static const Verdict kNotYet{false, "its first call on a GPU must not be inside a CUDA graph"};
   const std::lock_guard lock(trial_mutex);
   const int index = hook.on_gpu ? context.GetPlace().GetDeviceId() : 0;
-  if (const auto found = hook.verdicts.find(index); found != hook.verdicts.end()) {
-    return found->second;
+  if (!hook.verdicts.count(index)) {
+    try {
+      OnDevice(context, [&](PaddleDevice& device) {
+        if (!device.IsCapturing()) hook.verdicts.emplace(index, Try(hook, context, device));
+      });
+    } catch (const std::exception& error) {
+      hook.verdicts[index] = {false, std::string("the comparison could not run: ") + error.what()};
+    }
   }
-  return device.IsCapturing() ? kNotYet : hook.verdicts[index] = Try(hook, context, device);
+  return hook.verdicts.count(index) ? hook.verdicts[index] : kNotYet;
 }
 
 // Paddle's rule has changed between releases, so we ask its forward, once for each kind of call.
@@ -186,8 +190,7 @@ bool PaddleSavesVariance(const Hook& hook, const Call& call, const phi::DeviceCo
   if (const auto found = answers.find(key); found != answers.end()) return found->second;
   if (device.IsCapturing()) return false;
   Hook* forward = FindHook("layer_norm", hook.on_gpu, hook.dtype);
-  return answers[key] = forward && VerdictOn(*forward, context, device).taken &&
-                        forward->original_works &&
+  return answers[key] = forward && VerdictOn(*forward, context).taken && forward->original_works &&
                         ProbeVariance(*forward, call, width, context, device);
 }
 

@@ -11,8 +11,8 @@ using namespace builtin;
 
 void AdaptLayerNorm(Call& call) { call.attrs.emplace_back("variant", std::string("auto")); }
 
-// Paddle's RMS norms save the inverse standard deviation, and may normalize all of x's axes. So x
-// is seen as a matrix, of which `axes` of its last axes make a row.
+// Paddle's RMS norms save the inverse standard deviation, and give the scale and that statistic
+// other ranks than we do. So x is seen as a matrix, of which its last `axes` axes make a row.
 void AdaptRmsNorm(Call& call, int axes) {
   const Shape shape = call["x"].shape;
   const int axis = shape.size() - axes;
@@ -38,12 +38,13 @@ void AdaptToShape(Call& call) {
   AdaptRmsNorm(call, sizes.size());
 }
 
-Kernel Norm(std::string name, Names arguments, Names tested_on, void (*adapt)(Call&)) {
+Kernel Norm(std::string name, Names arguments, Names tested_on, void (*adapt)(Call&),
+            std::vector<Dtype> dtypes = kFloatTypes) {
   const bool is_gradient = arguments.back().find("_grad") != std::string::npos;
   return {name,
           is_gradient ? "layer_norm_backward" : "layer_norm",
           arguments,
-          kFloatTypes,
+          dtypes,
           tested_on,
           adapt,
           is_gradient ? Names{"bias"} : Names{}};
@@ -70,12 +71,13 @@ const Kernel kRmsNormGrad = Norm(
     "rms_norm_grad",
     {"x", "scale", "variance", "out_grad", "normalized_shape", "epsilon", "x_grad", "scale_grad"},
     {"3.3.1"}, AdaptToShape);
+const std::vector<Dtype> kNarrowTypes = {Dtype::kFloat16, Dtype::kBFloat16, Dtype::kFloat32};
 const Kernel kFused = Norm("fused_rms_norm_ext", {"x", "scale", "epsilon", "out", "variance"},
-                           {"3.2.2", "3.3.1"}, AdaptToLastAxis);
+                           {"3.2.2", "3.3.1"}, AdaptToLastAxis, kNarrowTypes);
 const Kernel kFusedGrad =
     Norm("fused_rms_norm_ext_grad",
          {"x", "scale", "variance", "out_grad", "epsilon", "x_grad", "scale_grad"},
-         {"3.2.2", "3.3.1"}, AdaptToLastAxis);
+         {"3.2.2", "3.3.1"}, AdaptToLastAxis, kNarrowTypes);
 
 const bool kOffered[] = {
     Offer<kLayerNorm, In, MaybeIn, MaybeIn, float, int, Out, Out, Out>(),
