@@ -157,6 +157,12 @@ class TestLayerNorm(BuiltinTest):
                 out = layer_norm(view(self.tensor(x)), None, None)
             self.assert_close(out, reference.layer_norm(view(x), None, None, 1e-3)[0])
 
+    def test_arguments_that_we_refuse_go_to_paddle(self):
+        self.need_builtins()
+        x, scale = self.tensors(self.normal((2, 8)), self.normal(8, "float64"))
+        with self.serving({}), self.assertRaisesRegex(ValueError, "type of data|data type"):
+            layer_norm(x, scale, None)
+
     def test_a_flag_that_asks_for_paddles_kernels_gets_them(self):
         self.need_builtins()
         flag = "FLAGS_use_accuracy_compatible_kernel"
@@ -276,11 +282,12 @@ class TestLinear(BuiltinTest):
         self.assert_close(weight_.grad, np.tile(10 * weight.sum(1, keepdims=True), 4))
 
 
-def weight_only_linear(weight_dtype):
-    def function(x, packed, bias, scale):
-        return quant.weight_only_linear(x, packed, bias, scale, weight_dtype)
+def int8_linear(x, packed, bias, scale):
+    return quant.weight_only_linear(x, packed, bias, scale)
 
-    return function
+
+def int4_linear(x, packed, bias, scale):
+    return quant.weight_only_linear(x, packed, bias, scale, "int4")
 
 
 @also_on_gpu
@@ -299,7 +306,7 @@ class TestWeightOnly(BuiltinTest):
             x, dy = self.normal((2, 20, 128), dtype), self.normal((2, 20, 64), dtype)
             bias = self.normal(64, dtype) if has_bias else None
 
-            function = weight_only_linear(f"int{bits}")
+            function = int8_linear if bits == 8 else int4_linear
             with self.subTest(mode=mode, dtype=dtype, bits=bits, has_bias=has_bias):
                 with self.serving(both("weight_only_linear")):
                     out, gradients = self.differentiate(
@@ -366,7 +373,7 @@ class TestWeightOnly(BuiltinTest):
                 self.subTest(mode=mode),
                 self.assertRaisesRegex(ValueError, r"bias has shape \[63\]"),
             ):
-                self.differentiate(mode, weight_only_linear("int8"), inputs, [], None)
+                self.differentiate(mode, int8_linear, inputs, [], None)
 
 
 def rank_attention_out(max_size):

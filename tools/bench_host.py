@@ -55,7 +55,7 @@ def tiny_calls() -> Iterator[Pair]:
 def model_calls(width: int, tokens: int, patched: bool = True) -> Iterator[Pair]:
     layer = paddle.nn.TransformerEncoderLayer(width, 4, 4 * width, dropout=0.0)
     theirs, x = paddle.nn.TransformerEncoder(layer, 2), paddle.randn([1, tokens, width])
-    ours = copy.deepcopy(theirs)
+    ours = copy.deepcopy(theirs) if patched else theirs
     if patched:
         paddle_ext.patch(ours)
 

@@ -72,6 +72,10 @@ struct Arguments {
   std::vector<AttrValue> attrs;
   std::vector<phi::DenseTensor*> outputs;
 
+  explicit Arguments(const phi::DeviceContext& context) : context(context) {
+    inputs.reserve(6), attrs.reserve(3), outputs.reserve(3);
+  }
+
   void Add(In tensor) { inputs.push_back(&tensor); }
   void Add(MaybeIn tensor);
   void Add(Out tensor) { outputs.push_back(tensor); }

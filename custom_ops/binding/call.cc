@@ -4,6 +4,15 @@
 
 namespace paddle_ext {
 
+namespace {
+
+// A call looks up about a hundred names. Most differ in their length or their first letter.
+bool IsNamed(std::string_view name, std::string_view wanted) {
+  return name.size() == wanted.size() && name[0] == wanted[0] && name == wanted;
+}
+
+}  // namespace
+
 int64_t Arg::Count(int begin, int end) const {
   int64_t count = 1;
   for (int axis = begin; axis < end; ++axis) {
@@ -14,7 +23,9 @@ int64_t Arg::Count(int begin, int end) const {
 }
 
 void Call::CheckKnown(std::string_view name) const {
-  if (vocabulary->count(name)) return;
+  for (const std::string_view known : *vocabulary) {
+    if (IsNamed(known, name)) return;
+  }
   throw std::logic_error("the op's code asks for '" + std::string(name) +
                          "', which no op of its source file has");
 }
@@ -22,7 +33,7 @@ void Call::CheckKnown(std::string_view name) const {
 const Arg& Call::operator[](std::string_view name) const {
   for (const auto* args : {&inputs, &outputs}) {
     for (const Arg& arg : *args) {
-      if (arg.name == name) return arg;
+      if (IsNamed(arg.name, name)) return arg;
     }
   }
   CheckKnown(name);
@@ -32,7 +43,7 @@ const Arg& Call::operator[](std::string_view name) const {
 
 const AttrValue* Call::FindAttr(std::string_view name) const {
   for (const auto& [key, value] : attrs) {
-    if (key == name) return &value;
+    if (IsNamed(key, name)) return &value;
   }
   CheckKnown(name);
   return nullptr;
@@ -40,7 +51,7 @@ const AttrValue* Call::FindAttr(std::string_view name) const {
 
 Arg* Call::FindOutput(std::string_view name) {
   for (Arg& arg : outputs) {
-    if (arg.name == name) return &arg;
+    if (IsNamed(arg.name, name)) return &arg;
   }
   CheckKnown(name);
   return nullptr;

@@ -5,7 +5,6 @@
 #include <functional>
 #include <string>
 #include <string_view>
-#include <unordered_set>
 #include <variant>
 #include <vector>
 
@@ -54,7 +53,7 @@ class Device {
 };
 
 // The names of the inputs, outputs and attributes of all the ops that one source file registers.
-using Vocabulary = std::unordered_set<std::string_view>;
+using Vocabulary = std::vector<std::string_view>;
 
 // The arguments of one call of an op.
 //

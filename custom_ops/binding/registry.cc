@@ -1,5 +1,6 @@
 #include "binding/registry.h"
 
+#include <algorithm>
 #include <deque>
 #include <map>
 
@@ -77,9 +78,12 @@ void DescribeAllOrders(const std::string& full_name) {
 void ShareVocabulary(Op& op, const char* file) {
   static std::map<std::string, Vocabulary> by_file;
   Vocabulary& names = by_file[file];
-  for (const Input& input : op.inputs) names.insert(input.name);
-  for (const Attr& attr : op.attrs) names.insert(attr.name);
-  names.insert(op.outputs.begin(), op.outputs.end());
+  const auto add = [&](std::string_view name) {
+    if (!std::count(names.begin(), names.end(), name)) names.push_back(name);
+  };
+  for (const Input& input : op.inputs) add(input.name);
+  for (const Attr& attr : op.attrs) add(attr.name);
+  for (const std::string& output : op.outputs) add(output);
   op.vocabulary = &names;
 }
 
