@@ -112,6 +112,6 @@ def test_the_readmes_snippet_runs_as_pasted():
     snippet = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[0]
     command = [sys.executable, "-c", snippet]
     output = subprocess.check_output(command, cwd=ROOT, text=True, env=where_paddle_runs())
-    assert "2 layers replaced" in output
+    assert "served: 1" in output and "2 layers replaced" in output
     assert 0 < float(re.findall(r"change: (.*)", output)[0]) < 0.02
     assert re.search(r"gradient: .*\[4, 10\]", output)

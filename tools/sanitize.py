@@ -29,6 +29,7 @@ CPU_TESTS = [
         "hard_inputs",
         "random_inputs",
         "bad_inputs",
+        "builtin_kernels",
         "quant",
         "moe",
         "winx_unzip",
