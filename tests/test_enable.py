@@ -105,6 +105,26 @@ def test_an_untested_release_gets_only_kernels_that_agree_with_its_own():
     assert calls == ["layer_norm", "layer_norm_grad"]
 
 
+def test_an_interrupted_enable_can_be_repeated():
+    assert result_of("""
+        from paddle_ext import builtin_kernels
+        make_samples = builtin_kernels.make_samples
+
+        def interrupted(kernel, *others):
+            if kernel == "weight_only_linear":
+                raise KeyboardInterrupt
+            return make_samples(kernel, *others)
+
+        builtin_kernels.make_samples = interrupted
+        try:
+            paddle_ext.enable()
+        except KeyboardInterrupt:
+            builtin_kernels.make_samples = make_samples
+            keys = [each[:3] for each in paddle_ext.enable().outcomes]
+            result = [len(keys) == len(set(keys)), served(8)]
+    """) == [True, ["layer_norm", "layer_norm_grad"]]
+
+
 def test_importing_enables_nothing_and_enabling_draws_no_random_number():
     before, *draws = result_of("""
         import random

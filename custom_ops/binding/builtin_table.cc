@@ -117,6 +117,7 @@ void PutInTable(Hook& hook, const Slot& slot) {
 // The CPU's trial is held at once. A GPU's waits for its first call, as we must not choose a GPU.
 void AddHook(Offered& offered, bool on_gpu, Dtype dtype, const Installation& installation) {
   const Kernel& kernel = offered.kernel;
+  if (FindHook(kernel.name, on_gpu, dtype)) return;
   const auto original = FindOriginal(kernel.name, KeyOf(on_gpu, dtype));
   const bool is_tested = IsTested(kernel, installation);
   const bool works = original && (!on_gpu || installation.paddle_has_gpu_code);
@@ -169,7 +170,9 @@ Hook* FindHook(const std::string& name, bool on_gpu, Dtype dtype) {
   return nullptr;
 }
 
+// After an interruption, a second call goes on where the first one stopped.
 void Install(const Installation& installation) {
+  passed_over.clear();
   for (const auto& [name, calls] : CallCounts()) InstallKernel(name, installation);
 }
 

@@ -67,12 +67,12 @@ def _tf32_switch() -> Callable[[], bool]:
 cublas_allows_tf32 = _tf32_switch()
 
 
-_ask_for_arch = quantized_linear._get_arch_info
+_ask_for_arch: Callable[[], int] = getattr(quantized_linear, "_get_arch_info", lambda: 80)
 
 
 def default_quant_arch() -> int:
-    """What `arch=None` means in `paddle.nn.quant`."""
-    return quantized_linear._get_arch_info()
+    """What `arch=None` means in `paddle.nn.quant`, by Paddle's own rule."""
+    return _ask_for_arch()
 
 
 def use_portable_quant_arch(on: bool) -> None:
