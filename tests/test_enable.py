@@ -105,6 +105,24 @@ def test_an_untested_release_gets_only_kernels_that_agree_with_its_own():
     assert calls == ["layer_norm", "layer_norm_grad"]
 
 
+def test_a_script_that_imports_paddle_first_can_enable_and_patch():
+    """Paddle 2.6.2 then crashes in the import of `numpy.random`, so we must not need that."""
+    script = """
+        import paddle, paddle_ext
+        paddle.set_device("cpu")
+
+        class Dense(paddle.nn.Linear):
+            def forward(self, x):
+                return x @ self.weight + self.bias
+
+        print(paddle_ext.enable().serves("layer_norm", "cpu"))
+        print(paddle_ext.patch(paddle.nn.Sequential(Dense(4, 4)), {Dense: paddle_ext.nn.Linear}))
+    """
+    done = execute(sys.executable, "-c", textwrap.dedent(script))
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("True") and "replaced" in done.stdout
+
+
 def test_an_interrupted_enable_can_be_repeated():
     assert result_of("""
         from paddle_ext import builtin_kernels

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+import random
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -41,3 +43,21 @@ def to_array(tensor: Tensor) -> Array:
 def on_host(tensor: Tensor | None, change: Callable[[Array], Array]) -> Tensor:
     """A new tensor in the same place, whose values NumPy has rearranged."""
     return None if tensor is None else to_tensor(change(to_array(tensor)), tensor.place)
+
+
+class Draws:
+    """The same random arrays in every process, from no global state.
+
+    NumPy's generators will not do. Paddle 2.6.2 exports a zlib of its own, and the import of
+    `numpy.random` after Paddle's can crash in it.
+    """
+
+    def __init__(self) -> None:
+        self._source = random.Random(0)
+
+    def normal(self, mean: float, spread: float, shape: Sequence[int]) -> Array:
+        values = [self._source.gauss(mean, spread) for _ in range(math.prod(shape))]
+        return np.reshape(values, shape)
+
+    def int8(self, shape: Sequence[int]) -> Array:
+        return np.frombuffer(self._source.randbytes(math.prod(shape)), np.int8).reshape(shape)

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 
 from paddle_ext._runtime import compat, formulas
-from paddle_ext._runtime.arrays import Array
+from paddle_ext._runtime.arrays import Array, Draws
 
 Sample = tuple[dict[str, Array], dict[str, Any]]
 
 
 class _Sampler:
     def __init__(self, dtype: str) -> None:
-        self.dtype, self.rng = dtype, np.random.default_rng(0)
+        self.dtype, self.rng = dtype, Draws()
 
     def normal(self, *shape: int, mean: float = 0, spread: float = 1) -> Array:
         return self.rng.normal(mean, spread, shape).astype(self.dtype)
@@ -53,9 +53,9 @@ class _Sampler:
 
     def packed(self, bits: int, group_size: int = -1) -> tuple[Array, Array, Array]:
         """The codes and scales of a [128, 64] weight, and its values."""
-        codes = self.rng.integers(-128, 128, (64 * bits // 8, 128), np.int8)
+        codes = self.rng.int8((64 * bits // 8, 128))
         shape = (64,) if group_size < 0 else (128 // group_size, 64)
-        scale = (self.rng.uniform(1, 3, shape) / 2**bits).astype(self.dtype)
+        scale = (self.rng.normal(2, 0.5, shape) / 2**bits).astype(self.dtype)
         return codes, scale, formulas.weight_dequantize(codes, scale, bits, group_size)
 
     def weight_only(self, with_groups: bool, arch: int) -> Iterator[Sample]:

@@ -14,7 +14,7 @@ from paddle.nn import Layer
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import Array, to_array, to_tensor
+from paddle_ext._runtime.arrays import Array, Draws, to_array, to_tensor
 from paddle_ext._runtime.dispatch import dtype_name
 
 _LEADING_SIZES = ((2, 3), (6,), (1, 2, 3))  # A class may take only inputs of one rank.
@@ -26,7 +26,7 @@ class _Trial:
     """A copy of a layer whose parameters are all random, since real ones may be zeros or ones."""
 
     def __init__(self, layer: Layer, dtype: str) -> None:
-        self.rng, self.dtype = np.random.default_rng(0), dtype
+        self.rng, self.dtype = Draws(), dtype
         self.place = compat.place_of(layer.weight)
         self.layer = self._randomized(layer)
 
@@ -39,7 +39,7 @@ class _Trial:
         for name, parameter in parameters.items():
             if parameter is not None and "float" in dtype_name(parameter):
                 # A large matrix repeats a prime number of values, which is much faster to make.
-                values = self.rng.normal(0.25, 0.5, min(math.prod(parameter.shape), 65537))
+                values = self.rng.normal(0.25, 0.5, [min(math.prod(parameter.shape), 65537)])
                 values = np.resize(values.astype(self.dtype), parameter.shape)
                 parameters[name] = compat.as_parameter(to_tensor(values, self.place))
         buffers.update(copy.deepcopy(buffers))
