@@ -1,6 +1,7 @@
 """The checkpoint reader, and the quantize command."""
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -295,6 +296,8 @@ def test_the_commands_memory_does_not_grow_with_the_checkpoint(tmp_path):
         }
         raw(tmp_path / str(count), header, count * size)
     command = [sys.executable, "-c", PEAK_OF_QUANTIZE, *(tmp_path / n for n in ("out", "2", "32"))]
-    lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
+    # Unless its threshold is fixed, glibc keeps freed tensors, and their number varies by the run.
+    env = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(128 << 10)}
+    lines = subprocess.check_output(command, cwd=ROOT, env=env, text=True).splitlines()
     small, large = (int(line.split()[1]) << 10 for line in lines if line.startswith("peak"))
     assert large - small < 4 * size
