@@ -156,12 +156,12 @@ def weight_only_linear(
     group_size: int = -1,
     *,
     grad_precision: str | None = None,
+    zero_point: Tensor | None = None,
 ) -> Tensor:
     """As `paddle.nn.quant.weight_only_linear`. Under AMP, x and bias take the scale's dtype."""
     x, bias = amp.cast_like(weight_scale, x, bias)
-    return ops.weight_only_linear(
-        x, weight, bias, weight_scale, weight_dtype, arch, group_size, grad_precision=grad_precision
-    )
+    arguments = (x, weight, bias, weight_scale, weight_dtype, arch, group_size)
+    return ops.weight_only_linear(*arguments, grad_precision=grad_precision, zero_point=zero_point)
 
 
 @traceable

@@ -17,6 +17,7 @@ _Packed = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
 
 _QUANTIZE = Op("weight_quantize")
 _DEQUANTIZE = Op("weight_dequantize")
+_ZERO_POINT_DEQUANTIZE = Op("weight_dequantize_zero_point")
 _CONVERT = Op("convert_arch70")
 _ZIP = {"weight_only_int2": Op("winx_zip_int2"), "weight_only_int2.5": Op("winx_zip_int25")}
 
@@ -48,11 +49,13 @@ def weight_dequantize(
     algo: str = "weight_only_int8",
     out_dtype: Any = None,
     group_size: int = -1,
+    *,
+    zero_point: Tensor | None = None,
 ) -> Tensor:
     """The [K, N] weight that a packed one stands for, in the dtype of `scale`.
 
     Like Paddle 3, this accepts a float `out_dtype` and ignores it. An int in that place is the
-    group size.
+    group size. `zero_point` is as in `ops.weight_only_linear`.
     """
     if isinstance(out_dtype, numbers.Integral):
         if group_size != -1:
@@ -66,6 +69,8 @@ def weight_dequantize(
             f"weight_dequantize: out_dtype is {out_dtype!r}; it must be a float dtype, "
             "or an int for the group_size"
         )
+    if zero_point is not None:
+        return _ZERO_POINT_DEQUANTIZE((x, scale, zero_point), (algo, group_size))[0]
     return _DEQUANTIZE((x, scale), (algo, group_size))[0]
 
 

@@ -16,12 +16,14 @@ from paddle_ext.check.families import (
     Packing,
     PaddedLayer,
     ParamGradAdd,
+    Permute,
     RankAttention,
     Routing,
     Unzip,
     WeightOnly,
     WeightOnlyExperts,
     WintxLinear,
+    ZeroPoint,
     Zip,
 )
 
@@ -78,6 +80,16 @@ def _variants():
     for (rows, k, n), options in zip(FEW_ROWS_AND_SPLITS, itertools.cycle(layouts[:2])):
         yield WeightOnly(rows=rows, k=k, n=n, **options)
 
+    shifted = [{"group_size": 64}, {"dtype": "bfloat16", "group_size": 128}, {"dtype": "bfloat16"}]
+    shapes = [(rows, 448, 656) for rows in [*TILE_ROWS, 261]] + FEW_ROWS_AND_SPLITS
+    for (rows, k, n), options in zip(shapes, itertools.cycle(shifted)):
+        yield ZeroPoint(rows=rows, k=k, n=n, **options)
+    for (rows, n), options in itertools.product([(3, 80), (5, 1040), (40, 80)], shifted[:2]):
+        yield ZeroPoint(rows=rows, n=n, weight_dtype="int8", **options)
+
+    yield Permute(rows=19, dtype="bfloat16", autograd=True)
+    yield Permute(axis=0, dtype="float64", inverse=True, autograd=True)
+
     yield Fp8Grad(k=128, n=48, group_size=64, **int4)
     yield Fp8Grad(rows=2100, k=2112, n=400, group_size=128)
     yield Fp8Grad(rows=2100, k=2112, n=400, **int4)
@@ -88,6 +100,8 @@ def _variants():
         rows=41, k=99, n=23, rank=20, algo=None, dtype="float64", dropout=0.25, autograd=True
     )
     yield Lora(rows=3, k=3136, rank=40, algo="weight_only_int2", dtype="float32", autograd=True)
+    yield Lora(rows=67, k=300, n=150, dtype="bfloat16", zero_point=True, autograd=True)
+    yield Lora(rows=3, algo="weight_only_int8", zero_point=True, autograd=True)
     yield Lora(rows=300, k=192, n=144, algo="weight_only_int8", adapter_dtype="float16")
 
     yield Packing(algo="weight_only_int4", group_size=128, through_arch70=True)
@@ -145,6 +159,11 @@ def _large():
         yield WeightOnly(rows=rows, k=4096, n=32), "n", 2**20 + 32, arch
     yield WeightOnly(rows=257, k=4096, n=32), "n", 2**20 + 32, 80
     yield WeightOnly(rows=6, k=4096, n=6160), "rows", 2**20 + 6, 90
+
+    for rows, arch in [(6, 90), (50, 90), (16, 80), (257, 80)]:
+        yield ZeroPoint(rows=rows, k=4096, n=32, dequantizes=False), "n", 2**21 + 32, arch
+
+    yield Permute(rows=6, width=4096), "rows", 2**20 + 6, 90
 
     yield Packing(k=256, n=4096, group_size=128, through_arch70=True), "k", 2**20 + 256, 90
 

@@ -1,4 +1,5 @@
-// Dequantizes int8 and int4 weights in the CPU's vector registers: T(q * scale), held in fp32.
+// Dequantizes int8 and int4 weights in the CPU's vector registers: T((q - z) * scale), held in
+// fp32.
 #pragma once
 
 #include <cmath>
@@ -41,12 +42,16 @@ class ChannelDecoder {
   ChannelDecoder(const PackedWeight& weight, int64_t n)
       : codes_(weight.codes + L::PieceOffset(0, n, weight.k)),
         scales_(static_cast<const T*>(weight.scale) + n),
+        zero_points_(weight.zero_point ? weight.zero_point + n : nullptr),
         n_(weight.n),
         group_log2_(weight.group_size < 0     ? 62
                     : weight.group_size == 64 ? 6
                                               : 7) {}
 
   T Scale(int64_t k) const { return scales_[(k >> group_log2_) * n_]; }
+  int ZeroPoint(int64_t k) const {
+    return zero_points_ ? zero_points_[(k >> group_log2_) * n_] : 0;
+  }
 
   // Calls `use(octet, fields)` for each eight codes of the chunk from row k on. Each is left in its
   // bit field, and so is worth that field's place value times itself.
@@ -77,8 +82,8 @@ class ChannelDecoder {
   template <bool kIsModest, typename Use>
   ALWAYS_INLINE void ForEachWeights(int64_t k, Use use) const {
     constexpr float kShift = kHalf ? 0x1p13f : 0x1p16f;
-    const float scale = Widen(Scale(k));
-    const Floats step = scale * kShift - Floats{}, offset = step * float{-L::kZero};
+    const float scale = Widen(Scale(k)), zero = L::kZero + ZeroPoint(k);
+    const Floats step = scale * kShift - Floats{}, offset = step * -zero;
     ForEachField(k, [&](int octet, Floats values) ALWAYS_INLINE {
       const float place = 1.0f / (1 << Shift(octet));
       if constexpr (kIsModest) {
@@ -86,7 +91,7 @@ class ChannelDecoder {
         values = shifted * (1 / kShift) + shifted - shifted;
       } else {
         float each[8];
-        *reinterpret_cast<UnalignedFloats*>(each) = (values * place - float{L::kZero}) * scale;
+        *reinterpret_cast<UnalignedFloats*>(each) = (values * place - zero) * scale;
         SIMD for (int i = 0; i < 8; ++i) each[i] = Widen(Narrow<T>(each[i]));
         values = *reinterpret_cast<UnalignedFloats*>(each);
       }
@@ -99,6 +104,7 @@ class ChannelDecoder {
 
   const uint8_t* codes_;
   const T* scales_;
+  const int8_t* zero_points_;
   int64_t n_;
   int group_log2_;
 };

@@ -1,5 +1,5 @@
 // Dequantizes Paddle's int8 and int4 layout in registers (see quantized_gemm/tile.cuh):
-// A = T(q * scale).
+// A = T((q - z) * scale).
 //
 // Both directions read the same bytes. Seen as eight 16-bit units, a piece (layout.h) is one
 // channel's row of an 8 x 8 matrix, and the bit fields of unit u hold k = u, u + 8, and so on.
@@ -36,19 +36,69 @@ DEVICE uint32_t DecodePair(uint32_t codes, uint32_t scales) {
   return P::Multiply(P::Add(biased, surplus), scales);
 }
 
+// With a zero point z, the subtraction of the surplus also subtracts z. In fp16, the codes are
+// lifted by this much more, so that the surplus has their exponent for any z.
+inline constexpr uint32_t kLift = Pairs<Half>::kIntegers | BothHalves(256);
+
+// What DecodePair adds for the zero point z: in both halves, or at least in the high one.
+template <typename T, int kBits, bool kBoth = true>
+DEVICE uint32_t AddendFor(int z) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return (Pairs<T>::kSign | kLift) + BothHalves(Layout<kBits>::kZero) + BothHalves(z);
+  } else {
+    const int surplus = kBits == 4 ? 128 + Layout<kBits>::kZero : 0;
+    const uint32_t bits = BitCast<uint32_t>(static_cast<float>(-surplus - z));
+    return kBoth ? SpreadHalf(bits, 1) : bits;
+  }
+}
+
+// T((q - z) * scale). Each half of `addends` is AddendFor that half's z.
+template <typename T, int kBits>
+DEVICE uint32_t DecodePair(uint32_t codes, uint32_t scales, uint32_t addends) {
+  using P = Pairs<T>;
+  constexpr uint32_t kMask = BothHalves(Layout<kBits>::kMask);
+  uint32_t biased;
+  if constexpr (std::is_same_v<T, Half>) {
+    biased = MaskAndFlip(codes, kMask, kLift);
+  } else if constexpr (kBits == 4) {
+    biased = MaskAndFlip(codes, kMask, P::kIntegers);
+  } else {
+    biased = DecodePair<T, kBits>(codes, P::kOne);
+  }
+  return P::Multiply(P::Add(biased, addends), scales);
+}
+
+// `value` of the lane that has this Lane::row() and the caller's Lane::pair(). A segment mask of 3
+// keeps the low bits of the caller's index, so the source is a constant and takes no register.
+// https://docs.nvidia.com/cuda/parallel-thread-execution/#data-movement-and-conversion-instructions-shfl-sync
+DEVICE uint32_t FromRow(uint32_t value, int row) {
+  asm volatile("shfl.sync.idx.b32 %0, %0, %1, 0x031f, 0xffffffff;" : "+r"(value) : "r"(4 * row));
+  return value;
+}
+
 template <int kBits>
-template <typename Tile>
+template <typename Tile, bool kZeroPoints>
 class Format<kBits>::Decoder {
   using T = typename Tile::T;
   using L = Layout<kBits>;
   static constexpr int kTilesAcross = Tile::kChannels / L::kTileChannels;
+  static_assert(!kZeroPoints || Tile::kSections == 1);
 
- public:
-  struct Packed {
+  struct Symmetric {
     Box<kTileBytes, kTilesAcross, Tile::kGroups> codes[Tile::kSections];
     // Row 0 holds the scales for the stage's first k.
     Box<2 * Tile::kChannels, Tile::kGroups> scales[Tile::kSections];
   };
+  // The zero points' rows are planes, because a box of two rows of 128 bytes would be swizzled, and
+  // so padded to 1 KiB.
+  struct WithZeroPoints {
+    decltype(Symmetric::codes) codes;
+    decltype(Symmetric::scales) scales;
+    Box<Tile::kChannels, 1, Tile::kGroups> zero_points;
+  };
+
+ public:
+  using Packed = std::conditional_t<kZeroPoints, WithZeroPoints, Symmetric>;
 
   // The codes of a stack lie as those of one wider matrix would.
   template <typename Copy>
@@ -67,6 +117,10 @@ class Format<kBits>::Decoder {
       copy(packed.scales[section], scales,
            Corner{2 * channel,
                   origin.matrix * scale_rows + static_cast<int>(weight.ScaleRow(origin.k))});
+    }
+    if constexpr (kZeroPoints) {
+      copy(packed.zero_points, View{weight.zero_point, weight.n, 1, weight.n, scale_rows},
+           Corner{origin.channel, 0, static_cast<int>(weight.ScaleRow(origin.k))});
     }
   }
 
@@ -99,24 +153,50 @@ class Format<kBits>::Decoder {
         const bool inside = chunk == 0 || origin.k + depth < weight.k;
         scales_[half] = inside ? BothHalves(scale.bits) : 0;
       }
+      if constexpr (kZeroPoints) {
+        const unsigned channel = Tile::kBackward ? depth + 2 * lane + half
+                                                 : Tile::OffsetOf(first_row_, half) + Lane::row();
+        zero_points_[half] = packed.zero_points.template Read<int8_t>(channel, scale_row);
+      }
     }
   }
 
   DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
+    const uint32_t addends[] = {Addends(slice, 0), Addends(slice, 1)};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int lower = i % 2, later = 2 * slice + i / 2;  // In octets of the rows and the depth.
       if constexpr (Tile::kBackward) {
         const unsigned octet = first_row_ % L::kPieceDepth / 8 + lower;
-        a[i] = DecodePair<T, kBits>(codes_[later] >> octet * kBits, scales_[later]);
+        a[i] = Weights(codes_[later] >> octet * kBits, scales_[later], addends[i / 2]);
       } else {
         const uint32_t codes = codes_[later / L::kPieceOctets * 2 + lower];
-        a[i] = DecodePair<T, kBits>(codes >> later % L::kPieceOctets * kBits, scales_[lower]);
+        a[i] = Weights(codes >> later % L::kPieceOctets * kBits, scales_[lower], addends[lower]);
       }
     }
   }
 
  private:
+  // For one half of the fragment's rows in the forward, and of its depth in the backward. There a
+  // lane needs 16 of the chunk's 64 zero points. It converts only two, and gets the rest by
+  // shuffles.
+  DEVICE uint32_t Addends(int slice, int half) const {
+    if constexpr (!kZeroPoints) {
+      return 0;
+    } else if constexpr (Tile::kBackward) {
+      const uint32_t own = __byte_perm(AddendFor<T, kBits, false>(zero_points_[0]),
+                                       AddendFor<T, kBits, false>(zero_points_[1]), 0x7632);
+      return FromRow(own, 2 * slice + half);
+    } else {
+      return AddendFor<T, kBits>(zero_points_[half]);
+    }
+  }
+
+  static DEVICE uint32_t Weights(uint32_t codes, uint32_t scales, uint32_t addends) {
+    return kZeroPoints ? DecodePair<T, kBits>(codes, scales, addends)
+                       : DecodePair<T, kBits>(codes, scales);
+  }
+
   static DEVICE uint32_t PieceAddress(const Packed& packed, unsigned section, unsigned k,
                                       unsigned channel) {
     const unsigned piece =
@@ -127,6 +207,7 @@ class Format<kBits>::Decoder {
 
   unsigned first_row_;
   uint32_t codes_[8], scales_[8];
+  int zero_points_[2];
 };
 
 }  // namespace paddle_ext::weight_only

@@ -1,4 +1,5 @@
-// W[k, n] = T(q[k, n] * scale[k / group, n]) from Paddle's packed layout (see layout.h).
+// W[k, n] = T((q[k, n] - z[k / group, n]) * scale[k / group, n]) from Paddle's packed layout
+// (layout.h).
 //
 // Both kernels load whole 16-byte pieces and store whole 16-byte vectors. One writes a panel as
 // [n, k], the order of the pieces, for cuBLAS to read. The other writes [k, n] for the user.
@@ -16,17 +17,20 @@ template <typename T, int kBits>
 struct Pieces {
   Integers<uint32_t, 4> codes[kChannels];
   Vector<T, kChannels> scale;
+  Integers<int8_t, kChannels> zero_point = {};
 
   DEVICE Pieces(const PackedWeight& weight, int64_t k, int64_t n) {
 #pragma unroll
     for (int c = 0; c < kChannels; ++c) {
       codes[c] = codes[c].Load(weight.codes + Layout<kBits>::PieceOffset(k, n + c, weight.k));
     }
-    scale = scale.Load(static_cast<const T*>(weight.scale) + weight.ScaleRow(k) * weight.n + n);
+    const int64_t group = weight.ScaleRow(k) * weight.n + n;
+    scale = scale.Load(static_cast<const T*>(weight.scale) + group);
+    if (weight.zero_point) zero_point = zero_point.Load(weight.zero_point + group);
   }
 
   DEVICE float At(int i, int channel) const {
-    return Layout<kBits>::Level(codes[channel].at, i) * scale[channel];
+    return Layout<kBits>::Level(codes[channel].at, i, zero_point.at[channel]) * scale[channel];
   }
 };
 

@@ -5,6 +5,8 @@
 // and a conversion, and the rest is done once for each chunk of 64:
 //
 //   sum += scale * (the sum over k of code * in - the sum over k of zero * in)
+//
+// where `zero` is the code of q = z.
 #include <vector>
 
 #include "weight_only/cpu_decoder.h"
@@ -20,7 +22,7 @@ constexpr int kMostTokens = 8, kOctets = kTileDepth / 8;
 // One token's chunk, as the inner loops read it.
 struct Chunk {
   Floats octets[kOctets];  // For unrounded weights, each is divided by its field's place value.
-  Floats start;            // The sums of -zero * in.
+  Floats start;            // The sums of -zero * in, for z = 0.
 };
 
 // Lays the tokens out as [chunk][token].
@@ -63,6 +65,11 @@ void Dot(const PackedWeight& weight, int64_t n, const Chunk* chunks, float* sums
                        chunks[token].octets[octet] * fields;
         }
       });
+      if (weight.zero_point) {
+        const float share = decoder.ZeroPoint(k) * (1.0f / Layout<kBits>::kZero);
+#pragma GCC unroll 8
+        for (int token = 0; token < kTokens; ++token) acc[token] += chunks[token].start * share;
+      }
       const float scale = Widen(decoder.Scale(k));
 #pragma GCC unroll 8
       for (int token = 0; token < kTokens; ++token) totals[token] += acc[token] * scale;

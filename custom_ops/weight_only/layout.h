@@ -12,8 +12,9 @@ namespace paddle_ext::weight_only {
 
 inline constexpr int kTileDepth = 64, kTileBytes = 128, kPieceBytes = 16;
 
-// The weight W[k, n] is q(k, n) * scale[k / group_size, n], rounded to `dtype`. In a stack, the
-// codes and the scales of one matrix follow those of the one before.
+// The weight W[k, n] is (q(k, n) - z) * scale, rounded to `dtype`, where z and the scale are those
+// at [k / group_size, n]. In a stack, the codes and the scales of one matrix follow those of the
+// one before.
 struct PackedWeight {
   Dtype dtype;
   int bits;
@@ -22,6 +23,7 @@ struct PackedWeight {
   uint8_t* codes;
   void* scale;
   int64_t matrices = 1;
+  const int8_t* zero_point = nullptr;  // Shaped like the scale. Without it, z is 0.
 
   HOST_DEVICE int64_t ScaleRow(int64_t depth) const {
     return group_size < 0 ? 0 : depth >> (group_size == 64 ? 6 : 7);
@@ -36,7 +38,9 @@ struct PackedWeight {
             k,
             n,
             codes + index * bytes(),
-            Advance(scale, index * scale_rows() * n, dtype)};
+            Advance(scale, index * scale_rows() * n, dtype),
+            1,
+            zero_point ? zero_point + index * scale_rows() * n : nullptr};
   }
 };
 
@@ -53,10 +57,10 @@ struct Layout {
            k % kTileDepth / kPieceDepth * kPieceBytes;
   }
 
-  // q for the i-th k of a piece.
-  static HOST_DEVICE float Level(const uint32_t* piece, int i) {
+  // q - z for the i-th k of a piece.
+  static HOST_DEVICE float Level(const uint32_t* piece, int i, int z = 0) {
     const uint32_t code = piece[i % 8 / 2] >> (i % 2 * 16 + i / 8 * kBits) & kMask;
-    return BitCast<float>(code | 0x4b000000u) - (0x1p23f + kZero);
+    return BitCast<float>(code | 0x4b000000u) - (0x1p23f + (kZero + z));
   }
 };
 

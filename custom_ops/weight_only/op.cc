@@ -55,7 +55,9 @@ Shape ScaleShape(const Call& call, Sizes sizes) {
 Sizes CheckWeight(const Call& call, const Arg& weight, const Arg& scale) {
   const Sizes sizes = CheckPacked(call, weight);
   const Shape needed = ScaleShape(call, sizes);
-  CheckShape(scale, needed, needed.size() == 1 ? "[N]" : "[ceil(K / group_size), N]");
+  for (const Arg* arg : {&scale, &call["zero_point"]}) {
+    CheckShape(*arg, needed, needed.size() == 1 ? "[N]" : "[ceil(K / group_size), N]");
+  }
   return sizes;
 }
 
@@ -67,7 +69,9 @@ PackedWeight WeightOf(const Call& call, const Arg& weight, const Arg& scale) {
           k,
           n,
           static_cast<uint8_t*>(weight.data),
-          scale.data};
+          scale.data,
+          1,
+          static_cast<const int8_t*>(call["zero_point"].data)};
 }
 
 struct LinearWeight {
@@ -81,12 +85,15 @@ struct LinearWeight {
 
   static const Arg& CheckDtypes(const Call& call) {
     CheckDtype(call["weight"], {Dtype::kInt8});
+    CheckDtype(call["zero_point"], {Dtype::kInt8});
     return call["weight_scale"];
   }
 
   template <typename Body>
   static void Visit(const Call& call, Body body) {
-    VisitFormat(WeightOf(call, call["weight"], call["weight_scale"]), body);
+    const PackedWeight weight = WeightOf(call, call["weight"], call["weight_scale"]);
+    if (!weight.zero_point) return VisitFormat(weight, body);
+    weight.bits == 8 ? body(Asymmetric<8>{{weight}}) : body(Asymmetric<4>{{weight}});
   }
 
   // The CPU always rounds to fp8 when asked, and a GPU only where that is faster.
@@ -131,6 +138,7 @@ constexpr Steps kDequantizeSteps{
     [](Call& call) {
       CheckDtype(call["x"], {Dtype::kInt8});
       CheckDtype(call["scale"], kHalfTypes);
+      CheckDtype(call["zero_point"], {Dtype::kInt8});
       call.SetDtype("out", call["scale"].dtype);
     },
     [](const Call& call) {
@@ -189,10 +197,27 @@ const Op kDequantize{
     "weight_dequantize", {{"x"}, {"scale"}}, {"out"}, {kAlgo, kGroupSize}, kDequantizeSteps};
 const Op kConvert{"convert_arch70", {{"x"}}, {"out"}, {kAlgo}, kConvertSteps};
 
-const std::vector<std::string> kWeight = {"weight", "weight_scale"};
+// The zero points follow the scale. These ops have no fp8 gradient.
+Op WithZeroPoint(Op op) {
+  op.name += "_zero_point";
+  op.inputs.insert(op.inputs.begin() + Min(op.inputs.size(), 4), {"zero_point"});
+  return op;
+}
+
+const Op kZeroPointLinear = WithZeroPoint(kLinear), kZeroPointLayer = WithZeroPoint(kLayer),
+         kZeroPointBackward = WithZeroPoint(kBackward),
+         kZeroPointDequantize = WithZeroPoint(kDequantize);
+const Op kZeroPointLoraLayer =
+    lora::WithAdapter("weight_only_lora_layer_zero_point", kZeroPointLayer,
+                      lora::PackedSteps<LinearWeight>::kForward);
+
+const std::vector<std::string> kWeight = {"weight", "weight_scale"},
+                               kAsymmetric = {"weight", "weight_scale", "zero_point"};
 
 const Gradient kLinearGradients[] = {{"x", kWeight}, {"bias", kWeight}};
 const Gradient kLayerGradients[] = {{"x", kWeight}, {"bias", {"weight", "bias", "weight_scale"}}};
+const Gradient kZeroPointGradients[] = {{"x", kAsymmetric},
+                                        {"bias", {"weight", "bias", "weight_scale", "zero_point"}}};
 
 const bool kRegistered[] = {
     RegisterDifferentiable<kLinear>(kLinearGradients, {{"out_grad"}}, Linear::kBackward),
@@ -202,6 +227,12 @@ const bool kRegistered[] = {
     lora::RegisterPacked<kLoraLayer, LinearWeight>(kWeight),
     RegisterCallableBackward<kBackward>({"x"}),
     RegisterCallableBackward<kFp8Backward>({"x"}),
+    RegisterDifferentiable<kZeroPointLinear>(kZeroPointGradients, {{"out_grad"}},
+                                             Linear::kBackward),
+    RegisterDifferentiable<kZeroPointLayer>(kZeroPointGradients, {{"out_grad"}}, Linear::kBackward),
+    lora::RegisterPacked<kZeroPointLoraLayer, LinearWeight>(kAsymmetric),
+    RegisterCallableBackward<kZeroPointBackward>({"x"}),
+    Register<kZeroPointDequantize>(),
     Register<kQuantize>(),
     Register<kDequantize>(),
     Register<kConvert>()};

@@ -26,14 +26,42 @@ struct Format : PackedWeight {
   Status LaunchDequantize(const Panel& panel, void* out, Operand* operand,
                           const Queue& queue) const;
 
-  template <typename Tile>
+  template <typename Tile, bool kZeroPoints = false>
   class Decoder;
-  template <typename T>
+  template <typename T, bool kZeroPoints = false>
   class Reader;
+};
+
+// The format of a weight that has zero points. Only the fused mainloops need a type for that; the
+// other kernels look at the pointer.
+template <int kBits>
+struct Asymmetric : Format<kBits> {
+  static constexpr bool kStacks = false;
+
+  template <typename Tile>
+  using Decoder = typename Format<kBits>::template Decoder<Tile, true>;
+  template <typename T>
+  using Reader = typename Format<kBits>::template Reader<T, true>;
 };
 
 using Int8 = Format<8>;
 using Int4 = Format<4>;
+
+// Few models have int8 with zero points, so only two mainloops are compiled for it: the direct one
+// where the planner chooses that, and otherwise cuBLAS.
+using AsymmetricInt8Kernel = quantized_gemm::Kernel<Asymmetric<8>>;
+
+inline quantized_gemm::Plan PlanFor(const AsymmetricInt8Kernel& kernel, const Gpu& gpu) {
+  using quantized_gemm::Mainloop;
+  const quantized_gemm::Plan plan = kernel.MakePlan(gpu);
+  return plan.mainloop == Mainloop::kDirect ? plan : quantized_gemm::Plan{Mainloop::kDequantize};
+}
+
+inline Choice Choose(const AsymmetricInt8Kernel& kernel, const Gpu& gpu) {
+  return quantized_gemm::Choose(kernel, PlanFor(kernel, gpu), gpu);
+}
+
+Status Launch(const AsymmetricInt8Kernel& kernel, const Queue& queue);
 
 template <typename Body>
 void VisitFormat(const PackedWeight& weight, Body body) {

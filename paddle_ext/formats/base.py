@@ -31,6 +31,7 @@ class Format(ABC):
     """The class of its `Weight`."""
     scale: ClassVar[str]
     """The name of the tensor whose dtype the product runs in."""
+    has_zero_point: ClassVar[bool] = False
     multiples: ClassVar[tuple[int, int]] = (CHUNK, 16)
     """A layer pads K and N with zeros to multiples of these."""
     checkpoint_names: ClassVar[Mapping[str, str]] = {}

@@ -12,11 +12,15 @@ from paddle_ext._runtime import amp, compat
 from paddle_ext._runtime.arrays import to_array
 from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext._runtime.dispatch import check_tensor, dtype_name
-from paddle_ext.formats import FORMATS, Format, Layout, format_named, half_for
+from paddle_ext.formats import FORMATS, Format, Layout, format_named, format_of, half_for
 from paddle_ext.nn.read_only import computed_weight
 from paddle_ext.ops.lora import Adapter
+from paddle_ext.ops.weight_only import permute_features
 
 _Self = TypeVar("_Self", bound="QuantizedLinear")
+
+EXTRAS = ("zero_point", "permutation")
+"""The tensors that an int8 or int4 layer may have beyond Paddle's format."""
 
 
 def _padded_halves(weight: Tensor, k: int, n: int) -> Tensor:
@@ -55,8 +59,9 @@ class QuantizedLinear(compat.PackedLayer):
         out_features: int | None,
     ) -> None:
         super().__init__()
+        extras: dict[str, Any] = {key: packed.get(key) is not None for key in EXTRAS}
         kind, name = format_named(algo, self.ALGOS), type(self).__name__
-        self._packed_names = tuple(kind.layout(0, 0, group_size))
+        self._packed_names = tuple(self.layout(0, 0, algo, group_size, **extras))
         for key in self._packed_names:
             check_tensor(name, key, packed[key])
         if len(shape := list(packed[key := self._packed_names[0]].shape)) != 2:
@@ -67,7 +72,7 @@ class QuantizedLinear(compat.PackedLayer):
         self.algo, self.group_size = algo, group_size
         half = half_for(dtype_name(packed[self.SCALE]))
         self.float_dtype = half  # The dtype of the model around the layer, unless a bias says it.
-        layout = self.layout(self.in_features, self.out_features, algo, group_size, half)
+        layout = self.layout(self.in_features, self.out_features, algo, group_size, half, **extras)
         for key, (shape, dtype) in layout.items():
             self._hold(key, packed[key], shape, dtype)
         if bias is None:
@@ -93,10 +98,19 @@ class QuantizedLinear(compat.PackedLayer):
 
     @classmethod
     def layout(
-        cls, in_features: int, out_features: int, algo: str, group_size: int, half: str = "bfloat16"
+        cls,
+        in_features: int,
+        out_features: int,
+        algo: str,
+        group_size: int,
+        half: str = "bfloat16",
+        *,
+        zero_point: bool = False,
+        permutation: bool = False,
     ) -> Layout:
-        kind = format_named(algo, cls.ALGOS)
-        return kind.layout(*kind.padded_sizes(in_features, out_features), group_size, half)
+        kind = format_named(algo, cls.ALGOS, zero_point=zero_point)
+        layout = kind.layout(*kind.padded_sizes(in_features, out_features), group_size, half)
+        return layout | ({"permutation": ([in_features], "int32")} if permutation else {})
 
     @classmethod
     def from_weight(
@@ -107,9 +121,11 @@ class QuantizedLinear(compat.PackedLayer):
         group_size: int = -1,
         *,
         grad_precision: str | None = None,
+        zero_point: bool = False,
     ) -> _Self:
         """Quantizes a float [K, N] weight of any size."""
-        kind, (in_features, out_features) = format_named(algo, cls.ALGOS), weight.shape
+        kind = format_named(algo, cls.ALGOS, zero_point=zero_point)
+        in_features, out_features = weight.shape
         kind.check_grad_precision(grad_precision)
         halves = _padded_halves(weight.detach(), *kind.padded_sizes(in_features, out_features))
         packed = kind.pack(halves, group_size)._asdict()
@@ -128,11 +144,17 @@ class QuantizedLinear(compat.PackedLayer):
         group_size: int = -1,
         *,
         grad_precision: str | None = None,
+        zero_point: bool = False,
     ) -> _Self:
         """A new layer that shares the bias of `linear`. The default `algo` is the first."""
         algo = algo or cls.ALGOS[0]
         return cls.from_weight(
-            linear.weight, linear.bias, algo, group_size, grad_precision=grad_precision
+            linear.weight,
+            linear.bias,
+            algo,
+            group_size,
+            grad_precision=grad_precision,
+            zero_point=zero_point,
         )
 
     def packed(self) -> dict[str, Tensor]:
@@ -151,9 +173,9 @@ class QuantizedLinear(compat.PackedLayer):
         """`input` is the name that the argument has in Paddle's Linear."""
         return self._multiply(input if x is None else x, None)
 
-    def _multiply(self, x: Tensor, adapter: Adapter | None) -> Tensor:
+    def _multiply(self, x: Tensor, adapter: Adapter | None, add_bias: bool = True) -> Tensor:
         # `to_static` finds only the tensors that are arguments.
-        tensors = x, self.bias, self.packed(), adapter
+        tensors = x, self.bias if add_bias else None, self.packed(), adapter
         return _forward(type(self).__name__, *tensors, self.grad_precision, *self._settings())
 
     def _settings(self) -> tuple[str, int, int, int]:
@@ -193,11 +215,13 @@ def float_dtype(layer: paddle.nn.Layer) -> str:
 def _dequantize(
     packed: dict[str, Tensor], dtype: str, algo: str, group_size: int, k: int, n: int
 ) -> Tensor:
-    kind = FORMATS[algo]
+    kind = format_of(algo, packed)
     weight = kind.unpack(kind.weight(packed), group_size)
     if kind.padded_sizes(k, n) != (k, n):
         weight = paddle.slice(weight.astype("float32"), [0, 1], [0, 0], [k, n])
         weight = weight.contiguous() if paddle.in_dynamic_mode() else weight
+    if "permutation" in packed:
+        weight = permute_features(weight, packed["permutation"], 0, inverse=True)
     return amp.cast(dtype, weight)[0]
 
 
@@ -218,5 +242,8 @@ def _forward(
     if not x.shape or x.shape[-1] not in (k, -1):
         raise ValueError(f"{name}: x has shape {list(x.shape)}; its last size must be {k}")
     (x,) = amp.cast_for_matmul(x)
-    kind = FORMATS[algo]
+    if (permutation := packed.get("permutation")) is not None:
+        x = permute_features(x, permutation)
+        adapter = adapter and (permute_features(adapter[0], permutation, 0), *adapter[1:])
+    kind = format_of(algo, packed)
     return kind.linear(x, kind.weight(packed), bias, group_size, (k, n), grad_precision, adapter)

@@ -5,17 +5,22 @@ from __future__ import annotations
 import itertools
 
 import numpy as np
+import paddle
 
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import on_host
+from paddle_ext._runtime.arrays import on_host, to_array
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.formats import FORMATS, INT4, INT8
-from paddle_ext.formats.weight_only import Quantized
+from paddle_ext.formats import FORMATS, INT4, INT8, format_of
+from paddle_ext.formats.weight_only import Asymmetric
 from paddle_ext.nn.quantized import QuantizedLinear
 
 
 class WeightOnlyLinear(QuantizedLinear):
-    """x @ W + bias, from the two results of `weight_quantize(W)`, ours or Paddle's."""
+    """x @ W + bias, from the two results of `weight_quantize(W)`, ours or Paddle's.
+
+    With `zero_point`, the weight is (q - zero_point) * scale. With `permutation`, an int32
+    [in_features], packed row i is row permutation[i] of W, and the layer gathers x to match.
+    """
 
     ALGOS, SCALE = (INT8.algo, INT4.algo), INT8.scale
 
@@ -30,11 +35,21 @@ class WeightOnlyLinear(QuantizedLinear):
         in_features: int | None = None,
         out_features: int | None = None,
         grad_precision: str | None = None,
+        zero_point: Tensor | None = None,
+        permutation: Tensor | None = None,
     ) -> None:
-        packed = Quantized(quant_weight, weight_scale)._asdict()
+        packed = Asymmetric(quant_weight, weight_scale, zero_point)._asdict()
+        packed["permutation"] = permutation
         super().__init__(packed, bias, algo, group_size, in_features, out_features)
         FORMATS[algo].check_grad_precision(grad_precision)
         self.grad_precision = grad_precision
+        if isinstance(permutation, paddle.Tensor) and compat.has_values(permutation):
+            missing = np.setdiff1d(np.arange(self.in_features), to_array(permutation))
+            if len(missing):
+                raise ValueError(
+                    f"WeightOnlyLinear: permutation is without {missing[0]}; "
+                    f"it must hold each index below {self.in_features} once"
+                )
 
     def split(self, count: int, axis: int) -> list[WeightOnlyLinear]:
         """Shards of W for tensor parallelism, as even as whole tiles and groups allow.
@@ -44,6 +59,11 @@ class WeightOnlyLinear(QuantizedLinear):
         """
         if axis not in (0, 1):
             raise ValueError(f"split: axis is {axis!r}; it must be 0 (rows) or 1 (columns)")
+        if axis == 0 and "permutation" in self.packed():
+            raise ValueError(
+                "split: axis is 0; it must be 1 for a layer with a permutation (act-order), "
+                "whose groups of rows take features from all over x"
+            )
         sizes = self.in_features, self.out_features
         step = 16 if axis else max(64, self.group_size)
         steps = -(-sizes[axis] // step)
@@ -60,19 +80,20 @@ class WeightOnlyLinear(QuantizedLinear):
         ]
 
     def _part(self, rows: tuple[int, int], columns: tuple[int, int]) -> WeightOnlyLinear:
-        (k0, k1), (n0, n1), kind = rows, columns, FORMATS[self.algo]
+        (k0, k1), (n0, n1), packed = rows, columns, self.packed()
+        kind = format_of(self.algo, packed)
         k_end, n_end = kind.padded_sizes(k1, n1)
-        weight = kind.take_rows(kind.weight(self.packed()), range(k0, k_end), self.group_size)
-        codes, scale = kind.take_columns(weight, np.arange(n0, n_end))
+        weight = kind.take_rows(kind.weight(packed), range(k0, k_end), self.group_size)
+        weight = kind.take_columns(weight, np.arange(n0, n_end))
         bias = None if k0 else on_host(self.bias, lambda array: array[n0:n1])
         if bias is not None and isinstance(self.bias, compat.Parameter):
             bias = compat.as_parameter(bias, compat.training_options(self.bias))
         shard = WeightOnlyLinear(
-            codes,
-            scale,
-            bias,
-            self.algo,
-            self.group_size,
+            **weight._asdict(),
+            permutation=on_host(packed.get("permutation"), np.copy),
+            bias=bias,
+            algo=self.algo,
+            group_size=self.group_size,
             in_features=k1 - k0,
             out_features=n1 - n0,
             grad_precision=self.grad_precision,

@@ -29,4 +29,5 @@ class LoraOp(Op):
 
 ON_FLOAT = LoraOp("lora_layer", ("x", "weight", "bias"))
 ON_WEIGHT_ONLY = LoraOp("weight_only_lora_layer", ("x", "bias"))
+ON_ZERO_POINT = LoraOp("weight_only_lora_layer_zero_point", ("x", "bias"))
 ON_WINTX = LoraOp("wintx_lora_layer", ("x", "bias"))

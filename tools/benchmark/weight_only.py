@@ -163,6 +163,45 @@ def fp8() -> Iterator[Case]:
         yield from (_fp8_case(Layer(n, k, bits, group_size), m) for m, n, k in FP8_SHAPES)
 
 
+def _zero_point_cases(layer: Layer, m: int) -> Iterator[Case]:
+    """Forward and backward, beside the same codes and scales without zero points."""
+    half = 1 << layer.bits - 1
+    zeros = torch.randint(-half, half, layer.scales.shape, dtype=torch.int8, device="cuda")
+    weight = {"weight": layer.packed, "bias": None, "weight_scale": layer.scale}
+    weight |= {"weight_dtype": f"int{layer.bits}", "group_size": layer.group_size}
+    extra = {"zero_point": to_paddle(zeros)}
+    algo = f"weight_only_int{layer.bits}"
+    dense = to_torch(
+        quant.weight_dequantize(layer.packed, layer.scale, algo, layer.group_size, **extra)
+    )
+    x, dy = normal(m, layer.k), normal(m, layer.n)
+
+    def case(op: str, left: torch.Tensor, right: torch.Tensor, **inputs: object) -> Case:
+        run = functools.partial(getattr(ops, op), **inputs, **weight)
+        return Case(
+            f"{'backward' if 'grad' in op else 'forward'}, {layer.label}, M = {m}",
+            lambda: [run(**extra)],
+            lambda: [left.double() @ right.double()],
+            kernel_of(f"{op}_zero_point", **inputs, **weight, **extra),
+            floor=lambda: left @ right,
+            paddle_peers={"without zero points": run},
+        )
+
+    yield case("weight_only_linear", x, dense, x=to_paddle(x))
+    yield case("weight_only_linear_grad", dy, dense.T, x=to_paddle(x), out_grad=to_paddle(dy))
+
+
+def zero_point() -> Iterator[Case]:
+    for n, k, bits, group_size in [
+        (11008, 4096, 4, 128),
+        (4096, 4096, 4, 64),
+        (4096, 4096, 8, 128),
+    ]:
+        layer = Layer(n, k, bits, group_size)
+        for m in [1, *ROWS]:
+            yield from _zero_point_cases(layer, m)
+
+
 def backward() -> Iterator[Case]:
     return _cases(backward=True)
 

@@ -5,6 +5,7 @@ gradient. An instance is one case, with its sizes and options. The defaults make
 one. The first field is the batch size.
 """
 
+from paddle_ext.check.families.asymmetric import Permute, ZeroPoint
 from paddle_ext.check.families.base import Family
 from paddle_ext.check.families.linear import Linear, ParamGradAdd
 from paddle_ext.check.families.lora import Lora
@@ -26,11 +27,13 @@ __all__ = [
     "Packing",
     "PaddedLayer",
     "ParamGradAdd",
+    "Permute",
     "RankAttention",
     "Routing",
     "Unzip",
     "WeightOnly",
     "WeightOnlyExperts",
     "WintxLinear",
+    "ZeroPoint",
     "Zip",
 ]

@@ -12,6 +12,7 @@ from paddle_ext import formats
 from paddle_ext._runtime.arrays import Array
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check import reference, samples
+from paddle_ext.check.families.asymmetric import Levels, dequantize_asymmetric
 from paddle_ext.check.families.base import (
     FLOATS,
     Family,
@@ -22,7 +23,8 @@ from paddle_ext.check.families.base import (
     rounds_weights,
     size,
 )
-from paddle_ext.check.samples import Codes, Inputs, Normal
+from paddle_ext.check.samples import Codes, Input, Inputs, Normal
+from paddle_ext.formats.weight_only import WITH_ZERO_POINT
 from paddle_ext.ops import lora
 
 SCALING = 0.75
@@ -40,15 +42,20 @@ class Lora(Family):
     has_bias: bool = option(True, False)
     dropout: float = option(0.0, 0.25)
     autograd: bool = option(False, True)
+    zero_point: bool = option(False, True)
+    """Counts only for the formats that can have one."""
 
     codes = ("code_scale", "code_zp")
 
     def described(self) -> Inputs:
         draw = factors([self.rows, self.k, self.n])
-        weight: Inputs = {"weight": draw((self.k, self.n), self.dtype, 0, 0.1)}
+        weight: dict[str, Input | None] = {"weight": draw((self.k, self.n), self.dtype, 0, 0.1)}
         if self.algo:
             kind, half = formats.FORMATS[self.algo], formats.half_for(self.dtype)
             weight = samples.packed_weight(kind, *kind.padded_sizes(self.k, self.n), half, size=0.1)
+            if self.zero_point and self.algo in WITH_ZERO_POINT:
+                shape = (kind.padded_sizes(self.k, self.n)[1],)
+                weight["zero_point"] = Levels(shape, "int8", WITH_ZERO_POINT[self.algo].bits)
         return {
             "x": draw((self.rows, self.k), self.dtype),
             **weight,
@@ -65,7 +72,7 @@ class Lora(Family):
         x, a, b, bias = trained = list(map(leaf, trained)) if self.autograd else trained
         adapter = (a, b, seed, SCALING, self.dropout)
         if self.algo:
-            kind = formats.FORMATS[self.algo]
+            kind = formats.format_of(self.algo, given)
             out = kind.linear(x, kind.weight(given), bias, -1, (self.k, self.n), adapter=adapter)
         else:
             out = lora.ON_FLOAT.run((x, given["weight"], bias), (False,), adapter)
@@ -86,10 +93,16 @@ class Lora(Family):
         """The formulas of docs/models.md, with the roundings that they name."""
         rows, k, n = x.shape[:-1], self.k, self.n
         if self.algo:
-            kind, tensors = formats.FORMATS[self.algo], list(weight.values())
-            dtype, dense = weight[kind.scale].dtype, reference.dequantize(self.algo, tensors)
-            rounded = rounds_weights(self.algo, int(np.prod(rows)), dense.shape[1])
-            forward = reference.dequantize(self.algo, tensors, rounded)
+            zero_point, tensors = weight.pop("zero_point", None), list(weight.values())
+
+            def dequantize(rounded: bool) -> Array:
+                if zero_point is None:
+                    return reference.dequantize(str(self.algo), tensors, rounded)
+                bits = WITH_ZERO_POINT[str(self.algo)].bits
+                return dequantize_asymmetric(tensors[0], tensors[1], zero_point, bits, -1, rounded)
+
+            dtype, dense = tensors[-1].dtype, dequantize(True)
+            forward = dequantize(rounds_weights(self.algo, int(np.prod(rows)), dense.shape[1]))
         else:
             dtype, dense, forward = x.dtype, weight["weight"], weight["weight"]
         # The op pads x and dy with zeros, and zero times NaN is NaN.
