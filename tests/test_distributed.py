@@ -1,11 +1,6 @@
 """Data parallelism over two processes, and shards of a quantized weight."""
 
-import os
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
+import gloo
 import numpy as np
 import paddle
 from support import OpTest, also_on_gpu
@@ -29,34 +24,8 @@ def gradients(rows, wrap=lambda model: model):
     return [parameter.grad.numpy() for parameter in model.parameters()]
 
 
-def free_addresses(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    addresses = ["{}:{}".format(*each.getsockname()) for each in sockets]
-    for each in sockets:
-        each.close()
-    return addresses
-
-
 def test_two_processes_give_the_gradients_of_one(tmp_path):
-    addresses, workers = free_addresses(2), []
-    environment = os.environ | {
-        "PADDLE_DISTRI_BACKEND": "gloo",
-        "GLOO_SOCKET_IFNAME": "lo",
-        "PADDLE_TRAINERS_NUM": "2",
-        "PADDLE_TRAINER_ENDPOINTS": ",".join(addresses),
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
-        "no_proxy": "127.0.0.1",
-    }
-    try:
-        for rank, address in enumerate(addresses):
-            own = {"PADDLE_TRAINER_ID": str(rank), "PADDLE_CURRENT_ENDPOINT": address}
-            workers.append(
-                subprocess.Popen([sys.executable, __file__], cwd=tmp_path, env=environment | own)
-            )
-        assert [worker.wait(timeout=180) for worker in workers] == [0, 0]
-    finally:
-        for worker in workers:
-            worker.kill()
+    gloo.run_in_two_processes(__file__, tmp_path)
     for rank in range(2):
         found = np.load(tmp_path / f"{rank}.npz").values()
         for result, expected in zip(found, gradients(slice(None)), strict=True):

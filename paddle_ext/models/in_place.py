@@ -15,9 +15,10 @@ from paddle.nn import Layer
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
-from paddle_ext.models.kinds import KNOWN, PATCH_TARGETS, Kind, known
+from paddle_ext.models import roles
+from paddle_ext.models.kinds import KNOWN, PATCH_TARGETS, Kind, Role, is_transposed, known, role_of
+from paddle_ext.nn.dense import BareLinear
 
 BEFORE_PATCH = "_before_patch"
 """The attribute in which `patch` keeps what `unpatch` needs."""
@@ -66,7 +67,7 @@ def _blank(ours: type, theirs: type) -> Layer:
 
 
 def _has_known_forward(cls: type[Layer]) -> bool:
-    return any(cls.forward is entry.cls.forward for entry in KNOWN)
+    return any(entry.cls and cls.forward is entry.cls.forward for entry in KNOWN)
 
 
 @functools.cache
@@ -78,14 +79,18 @@ def _combine(ours: Any, theirs: Any) -> type[Layer]:
     parameters = list(inspect.signature(theirs.forward).parameters.values())[1:]
     takes_more = len(parameters) > 1 or any(p.kind is p.VAR_POSITIONAL for p in parameters)
     members = {"_ours": ours, "_theirs": theirs, "_takes_more": takes_more}
-    base = _Combined if _has_known_forward(theirs) else _Mapped
-    return type(theirs.__name__, (base, ours, theirs), members)
+    if not _has_known_forward(theirs):
+        return type(theirs.__name__, (_Mapped, ours, theirs), members)
+    bases = (*roles.mixins(role_of(theirs), ours), _Combined, ours, theirs)
+    return type(theirs.__name__, bases, members)
 
 
 def _users_class(layer: Layer) -> Any:
     if isinstance(layer, _Combined):
         return layer._theirs
-    is_plain = type(layer) is nn.Linear or isinstance(layer, nn.QuantizedLinear | nn.LoRALinear)
+    is_plain = type(layer) in (nn.Linear, BareLinear) or isinstance(
+        layer, nn.QuantizedLinear | nn.LoRALinear
+    )
     return paddle.nn.Linear if is_plain else type(layer)
 
 
@@ -96,14 +101,16 @@ def set_class(layer: Layer, ours: Any) -> None:
 
 def has_own_forward(layer: Layer) -> bool:
     """Whether a layer of a known class computes something else than that class does."""
-    entry = known(layer)
-    expected = entry is not None and type(layer).forward in (entry.cls.forward, _Mapped.forward)
+    entry, ours = known(layer), (_Mapped.forward, *roles.FORWARDS)
+    expected = entry is not None and type(layer).forward in (entry.cls.forward, *ours)
     return not expected or compat.overrides_forward(layer)
 
 
-def why_not_a_matrix(weight: Tensor, bias: Tensor | None) -> str | None:
+def why_not_a_matrix(layer: Layer) -> str | None:
     """Paddle's Linear broadcasts other shapes, and our ops do not."""
-    if len(weight.shape) == 2 and (bias is None or list(bias.shape) == list(weight.shape[1:])):
+    shape, bias = list(layer.weight.shape), getattr(layer, "bias", None)
+    outputs = shape[:1] if is_transposed(layer) else shape[1:]
+    if len(shape) == 2 and (bias is None or list(bias.shape) == outputs):
         return None
     return "its weight is not [K, N], or its bias is not [N]"
 
@@ -114,13 +121,17 @@ def why_unchangeable(layer: Layer, *new_names: str) -> str | None:
     if has_own_forward(layer):
         return f"{type(layer).__name__} has its own forward"
     if entry and entry.kind is Kind.LINEAR:
-        if (weight := compat.own_parameters(layer).get("weight")) is None:
+        if compat.own_parameters(layer).get("weight") is None:
             return "its weight is computed, as by weight_norm"
-        if reason := why_not_a_matrix(weight, layer.bias):
+        if reason := why_not_a_matrix(layer) or roles.why_out_of_reach(layer):
             return reason
     if taken := [name for name in new_names if hasattr(layer, name)]:
         return f"it has an attribute of its own named {taken[0]!r}"
     return None
+
+
+def why_no_adapter(layer: Layer) -> str | None:
+    return why_unchangeable(layer, "base", "lora_a", "lora_b", *nn.LoRALinear.SETTINGS)
 
 
 def weight_names(layer: Layer) -> list[str]:
@@ -131,11 +142,14 @@ def weight_names(layer: Layer) -> list[str]:
 def become_quantized(layer: Layer, quantized: nn.QuantizedLinear) -> None:
     """Gives a float or quantized layer the packed weight of `quantized`, and drops its old one."""
     parameters, buffers = compat.own_parameters(layer), compat.own_buffers(layer)
+    is_shard = any(roles.is_shard(getattr(layer, name)) for name in weight_names(layer))
     for name in weight_names(layer):
         buffers.pop(name, None)
         if (old := parameters.pop(name, None)) is not None:
             vars(layer)[TRAINED_AS] = compat.training_options(old)
     buffers.update(quantized.packed())
+    for tensor in quantized.packed().values() if is_shard else ():
+        roles.mark_as_shard(tensor, None)
     vars(layer).update({name: getattr(quantized, name) for name in quantized.SETTINGS})
     compat.exempt_from_decorate(layer)
     set_class(layer, type(quantized))
@@ -143,13 +157,21 @@ def become_quantized(layer: Layer, quantized: nn.QuantizedLinear) -> None:
 
 def become_adapted(layer: Layer, rank: int, alpha: float | None, dropout: float) -> None:
     """Makes the layer a LoRALinear, whose new `base` holds what the layer held."""
-    adapted = nn.LoRALinear(compat.shallow_copy(layer), rank, alpha, dropout=dropout)
+    base, moved = compat.shallow_copy(layer), set(_WEIGHT_STATE)
+    if role_of(type(layer)) is not Role.PLAIN:  # The layer keeps its role, and the base has none.
+        vars(base).update(transpose_weight=is_transposed(layer))
+        vars(base).pop(BEFORE_PATCH, None)
+        is_quantized = isinstance(base, nn.QuantizedLinear)
+        compat.set_class(base, base._ours if is_quantized else BareLinear)
+        moved -= {BEFORE_PATCH, "in_features", "out_features"}
+    adapted = nn.LoRALinear(base, rank, alpha, dropout=dropout)
     compat.take_contents(layer, adapted)
-    for name in _WEIGHT_STATE:
+    for name in moved:
         vars(layer).pop(name, None)
     vars(layer).update({name: getattr(adapted, name) for name in adapted.SETTINGS})
     compat.exempt_from_decorate(layer, False)
     set_class(layer, nn.LoRALinear)
+    roles.share_adapters(layer)
 
 
 def become_merged(layer: Layer) -> None:
@@ -168,7 +190,10 @@ def become_merged(layer: Layer) -> None:
         buffers.pop(name, None)
         others.pop(name, None)
     parameters.clear()
-    set_class(layer, nn.Linear)
-    layer.weight, layer.bias = compat.as_parameter(merged.weight.detach(), options), merged.bias
+    set_class(layer, nn.Linear if role_of(type(layer)) is Role.PLAIN else BareLinear)
+    weight = merged.weight.T.contiguous() if is_transposed(layer) else merged.weight
+    layer.weight, layer.bias = compat.as_parameter(weight.detach(), options), merged.bias
+    if (axis := roles.split_axis(layer)) is not None:
+        roles.mark_as_shard(layer.weight, axis)
     parameters.update(others)
     compat.set_layer_dtype(layer, dtype_name(merged.weight))

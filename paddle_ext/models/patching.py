@@ -10,13 +10,15 @@ from paddle.nn import Layer
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
-from paddle_ext.models import in_place
-from paddle_ext.models.kinds import PATCH_TARGETS, known, looks_like, why_unknown
+from paddle_ext.models import in_place, qlora, roles
+from paddle_ext.models.kinds import PATCH_TARGETS, Kind, Role, known, looks_like, why_unknown
 from paddle_ext.models.probing import why_it_differs
 from paddle_ext.models.report import Report, warn
 from paddle_ext.models.walk import named_layers, prepare_to_change
+from paddle_ext.nn.dense import BareLinear
 
 _EPSILON_NAMES = ("_epsilon", "epsilon", "eps", "variance_epsilon", "_eps")
+_PATCHED_KINDS = (Kind.LINEAR, Kind.NORM)
 
 
 class _Skip(Exception):
@@ -28,9 +30,9 @@ def _state_to_add(layer: Layer, ours: type[Layer]) -> dict[str, Any]:
     weight = getattr(layer, "weight", None)
     if weight is None and not isinstance(layer, paddle.nn.LayerNorm):
         raise _Skip("it has no `weight`")
-    state: dict[str, Any] = {} if ours is nn.RMSNorm else {"bias": None}
-    if ours is nn.Linear:
-        if reason := in_place.why_not_a_matrix(weight, getattr(layer, "bias", None)):
+    state: dict[str, Any] = {} if issubclass(ours, nn.RMSNorm) else {"bias": None}
+    if ours in (nn.Linear, BareLinear):
+        if reason := in_place.why_not_a_matrix(layer) or roles.why_not_faster(layer):
             raise _Skip(reason)
     else:
         epsilon = next((getattr(layer, n) for n in _EPSILON_NAMES if hasattr(layer, n)), None)
@@ -40,6 +42,14 @@ def _state_to_add(layer: Layer, ours: type[Layer]) -> dict[str, Any]:
             raise _Skip(f"its epsilon is {epsilon}, and the op takes 0 to 0.001")
         state |= compat.norm_attributes(getattr(weight, "shape", []), epsilon)
     return {name: value for name, value in state.items() if not hasattr(layer, name)}
+
+
+def _target(layer: Layer, mapping: Mapping[type, type]) -> Any:
+    """A class with a role is known better than a mapping can say."""
+    entry = known(layer)
+    if entry and entry.role is not Role.PLAIN and not in_place.has_own_forward(layer):
+        return entry.patched
+    return mapping.get(type(layer), entry and entry.patched)
 
 
 def _patch_layer(layer: Layer, ours: type[Layer], is_mapped: bool) -> None:
@@ -67,7 +77,7 @@ def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
         if target not in PATCH_TARGETS:
             raise ValueError(
                 f"mapping takes {theirs!r} to {target!r}; "
-                "it must be paddle_ext.nn's LayerNorm, RMSNorm or Linear"
+                "it must be paddle_ext.nn's LayerNorm, RMSNorm, ZeroCenteredRMSNorm or Linear"
             )
         if not isinstance(theirs, type):
             raise TypeError(f"mapping has the key {theirs!r}; its keys must be layer classes")
@@ -79,12 +89,19 @@ def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
         entry = known(layer)
         if entry and not entry.patched:
             has_ours = True
-        elif ours := mapping.get(type(layer), entry and entry.patched):
+        elif ours := _target(layer, mapping):
             try:
                 _patch_layer(layer, ours, type(layer) in mapping)
-                report.replaced[name] = f"paddle_ext.nn.{ours.__name__}"
+                shown = nn.Linear if ours is BareLinear else ours
+                report.replaced[name] = f"paddle_ext.nn.{shown.__name__}"
             except _Skip as reason:
                 report.skipped[name] = str(reason)
+        elif qlora.is_quantization_linear(layer):
+            if why := qlora.why_not_ours(layer):
+                report.skipped[name] = why
+            else:
+                qlora.route(layer)
+                report.replaced[name] = "paddle_ext's weight-only product"
         elif kind := looks_like(layer):
             report.skipped[name] = why_unknown(layer, kind)
     if not report.replaced and not has_ours:
@@ -98,10 +115,12 @@ def unpatch(model: Layer) -> Report:
     prepare_to_change(model)
     for name, layer in layers:
         entry = known(layer)
-        if in_place.BEFORE_PATCH in vars(layer) and entry and entry.cls in PATCH_TARGETS:
+        if in_place.BEFORE_PATCH in vars(layer) and entry and entry.kind in _PATCHED_KINDS:
             theirs, added = vars(layer).pop(in_place.BEFORE_PATCH)
             compat.set_class(layer, theirs)
             for attribute in added:
                 vars(layer).pop(attribute, None)
             report.replaced[name] = theirs.__name__
+        elif qlora.is_quantization_linear(layer) and qlora.unroute(layer):
+            report.replaced[name] = type(layer).__name__
     return report

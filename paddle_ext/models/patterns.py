@@ -24,6 +24,11 @@ def matches(name: str, patterns: Patterns) -> bool:
     )
 
 
+def singles_out(names: Iterable[str], patterns: Patterns) -> bool:
+    """Whether a pattern other than "*" matches one of the names."""
+    return any(matches(name, [p for p in _listed(patterns) if p != "*"]) for name in names)
+
+
 def _nearest(pattern: str, names: Iterable[str]) -> str:
     """The name that is most like the pattern, as a whole or in its last parts."""
 

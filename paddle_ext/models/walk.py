@@ -7,8 +7,17 @@ from collections import defaultdict
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
-from paddle_ext.models.kinds import LINEAR_KINDS, Kind, kind_of, looks_like, why_unknown
-from paddle_ext.models.patterns import LEFT_OUT, Patterns, choose
+from paddle_ext.models import qlora
+from paddle_ext.models.kinds import (
+    LINEAR_KINDS,
+    Kind,
+    Role,
+    kind_of,
+    looks_like,
+    role_of,
+    why_unknown,
+)
+from paddle_ext.models.patterns import LEFT_OUT, Patterns, choose, singles_out
 from paddle_ext.models.report import Report
 
 
@@ -67,9 +76,15 @@ def choose_linear_layers(
     }
     names = _all_names(model)
     chosen = choose(tool, {n: names[id(layer)] for n, layer in layers.items()}, include, exclude)
+    heads = [layer for layer in layers.values() if role_of(type(layer)) is Role.HEAD]
+    heads += [head.base for head in heads if kind_of(head) is Kind.ADAPTED]
     for name, layer in layers.items():
         if name not in chosen:
             report.skipped[name] = LEFT_OUT
+        elif layer in heads and not singles_out(names[id(layer)], include):
+            report.skipped[name] = "it is the model's head, and include does not name it"
+        elif qlora.is_quantization_linear(layer):
+            report.skipped[name] = "PaddleFormers has quantized it; patch gives it our product"
         elif not kind_of(layer):
             report.skipped[name] = why_unknown(layer, Kind.LINEAR)
     return {name: layer for name, layer in layers.items() if name not in report.skipped}
@@ -77,4 +92,5 @@ def choose_linear_layers(
 
 def prepare_to_change(model: Layer) -> None:
     """Call this before a change, so that no program that `to_static` has traced outlives it."""
+
     compat.forget_traced_programs([*model.parameters(), *model.buffers()])

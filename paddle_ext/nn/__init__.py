@@ -1,6 +1,6 @@
 """Layers on top of `paddle_ext.functional`."""
 
-from paddle_ext.nn.dense import LayerNorm, Linear, RMSNorm
+from paddle_ext.nn.dense import LayerNorm, Linear, RMSNorm, ZeroCenteredRMSNorm
 from paddle_ext.nn.lora import LoRALinear
 from paddle_ext.nn.moe import WintxMoE
 from paddle_ext.nn.quantized import QuantizedLinear
@@ -18,5 +18,6 @@ __all__ = [
     "WeightOnlyLinear",
     "WintxLinear",
     "WintxMoE",
+    "ZeroCenteredRMSNorm",
     "build_rank_offset",
 ]

@@ -14,7 +14,7 @@ from paddle_ext import functional
 from paddle_ext._runtime import amp, compat
 from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext._runtime.dispatch import dtype_name
-from paddle_ext.nn.dense import Linear
+from paddle_ext.nn.dense import BareLinear, Linear
 from paddle_ext.nn.quantized import QuantizedLinear, features, float_dtype, stored_weight
 from paddle_ext.nn.read_only import computed_weight
 from paddle_ext.ops import lora
@@ -22,10 +22,15 @@ from paddle_ext.ops import lora
 _PLAIN_FORWARDS = (paddle.nn.Linear.forward, Linear.forward, QuantizedLinear.forward)
 
 
+def _is_transposed(base: paddle.nn.Layer) -> bool:
+    return isinstance(base, BareLinear) and base.transpose_weight
+
+
 def _is_plain(base: paddle.nn.Layer) -> bool:
     """Whether calling the layer is just x @ W + bias, so that the adapter can join that op."""
     return (
-        type(base).forward in _PLAIN_FORWARDS
+        (type(base).forward in _PLAIN_FORWARDS or type(base) is BareLinear)
+        and not _is_transposed(base)
         and not any(compat.forward_hooks(base))
         and not compat.overrides_forward(base)
         and (base.bias is None or tuple(base.bias.shape) == features(base)[1:])
@@ -106,12 +111,12 @@ class LoRALinear(paddle.nn.Layer):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        if not isinstance(base, paddle.nn.Linear | QuantizedLinear):
+        if not isinstance(base, paddle.nn.Linear | BareLinear | QuantizedLinear):
             raise TypeError(
                 f"LoRALinear: base is a {type(base).__name__}; "
                 "it must be a Linear, float or quantized"
             )
-        k, n = features(base)
+        k, n = features(base)[:: -1 if _is_transposed(base) else 1]
         self.base, self.scaling = base, scaling_for(rank, alpha)
         self.lora_dropout = checked_dropout(dropout)
         initializer = paddle.nn.initializer
@@ -144,18 +149,22 @@ class LoRALinear(paddle.nn.Layer):
 
     def forward(self, x: Tensor = None, input: Tensor = None) -> Tensor:
         """`input` is the name that the argument has in Paddle's Linear."""
-        x, base = input if x is None else x, self.base
-        down, up, dropout = self.lora_a, self.lora_b, self.lora_dropout if self.training else 0.0
+        return self._adapted(input if x is None else x, self.lora_a, self.lora_b)
+
+    def _adapted(self, x: Tensor, down: Tensor, up: Tensor, add_bias: bool = True) -> Tensor:
+        base, dropout = self.base, self.lora_dropout if self.training else 0.0
         if not _is_plain(base):
-            return _add_update(base(x), x, down, up, self.scaling, dropout)
+            out = base(x) if add_bias or base.bias is None else base(x) - base.bias
+            return _add_update(out, x, down, up, self.scaling, dropout)
         adapter = (down, up, _new_seed(down) if dropout else None, self.scaling, dropout)
         if isinstance(base, QuantizedLinear):
-            return base._multiply(x, adapter)
-        return _on_float(x, base.weight, base.bias, adapter)
+            return base._multiply(x, adapter, add_bias)
+        return _on_float(x, base.weight, base.bias if add_bias else None, adapter)
 
     def _folded(self) -> Tensor:
         base = self.base
         weight = base.dequantized() if isinstance(base, QuantizedLinear) else base.weight
+        weight = weight.T if _is_transposed(base) else weight
         return _fold(weight, self.lora_a, self.lora_b, self.scaling, float_dtype(base))
 
     @computed_weight
