@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import numpy as np
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
+from paddle_ext._runtime.arrays import to_array
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.models import freezing, in_place
 from paddle_ext.models.kinds import Kind, kind_of
@@ -17,7 +19,7 @@ from paddle_ext.models.walk import (
     named_layers,
     prepare_to_change,
 )
-from paddle_ext.nn.lora import LoRALinear, checked_dropout, scaling_for
+from paddle_ext.nn.lora import checked_dropout, scaling_for
 
 
 def _described(rank: int, scaling: float, dropout: float) -> str:
@@ -71,9 +73,7 @@ def add_lora(
             continue
         elif id(compat.own_parameters(layer).get("weight")) in trained:
             report.skipped[name] = "also_train names its weight"
-        elif reason := in_place.why_unchangeable(
-            layer, "base", "lora_a", "lora_b", *LoRALinear.SETTINGS
-        ):
+        elif reason := in_place.why_no_adapter(layer):
             report.skipped[name] = reason
         else:
             chosen[name] = layer
@@ -110,18 +110,37 @@ def _why_unmergeable(layer: Layer) -> str | None:
     return None
 
 
-def merge_lora(model: Layer) -> Report:
+def _merge_and_requantize(layer: Layer) -> str:
+    base = layer.base
+    options = {"zero_point": "zero_point" in base.packed()}
+    weight = layer.merged().weight
+    packed = base.from_weight(weight, None, base.algo, base.group_size, **options)
+    in_place.become_merged(layer)
+    in_place.become_quantized(layer, packed)
+    layer.grad_precision = base.grad_precision
+    return base.algo
+
+
+def merge_lora(model: Layer, *, requantize: bool = False) -> Report:
     """Turn each LoRALinear into a float Linear with the update folded in, in place.
 
-    Once no adapter is left, what `add_lora` froze is trainable again.
+    With `requantize`, a layer whose base was quantized is rounded to that format again, before the
+    next is merged. Once no adapter is left, what `add_lora` froze is trainable again.
     """
     adapted, report = layers_of_kind(model, Kind.ADAPTED), Report()
     report.skipped = {n: why for n, layer in adapted.items() if (why := _why_unmergeable(layer))}
+    for name, layer in adapted.items() if requantize else ():
+        if not all(np.isfinite(to_array(t)).all() for t in (layer.lora_a, layer.lora_b)):
+            raise ValueError(f"the adapter of {name} holds NaN or Inf; it must be finite")
     prepare_to_change(model)
     if not report.skipped:
         freezing.thaw(model)
     for name, layer in adapted.items():
-        if name not in report.skipped:
+        if name in report.skipped:
+            continue
+        if requantize and kind_of(layer.base) is Kind.QUANTIZED:
+            report.replaced[name] = _merge_and_requantize(layer)
+        else:
             in_place.become_merged(layer)
             report.replaced[name] = "paddle_ext.nn.Linear"
     if report.skipped or not adapted:

@@ -1,21 +1,30 @@
-"""Saves and loads what LoRA fine-tuning changes."""
+"""Saves and loads what LoRA fine-tuning changes, in our format or another library's."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from paddle.nn import Layer
 
-from paddle_ext._runtime import compat
-from paddle_ext._runtime.compat import Tensor
 from paddle_ext.checkpoint import PathLike
-from paddle_ext.models import files
+from paddle_ext.models import files, formers_adapters, peft_adapters, roles
 from paddle_ext.models.kinds import Kind
-from paddle_ext.models.state import Assignments
-from paddle_ext.models.walk import join, layers_of_kind, named_layers, prepare_to_change
+from paddle_ext.models.tuning import (
+    ADAPTER_KEYS,
+    Adapter,
+    Tuning,
+    checked_scaling,
+    install,
+    read_pair,
+    statistics,
+    tuning_of,
+    without_base,
+)
+from paddle_ext.models.walk import join, layers_of_kind, named_layers
 
-_ADAPTERS = ("lora_a", "lora_b")
+_OTHERS: dict[str, Any] = {"peft": peft_adapters, "paddleformers": formers_adapters}
 
 
 def describe_adapters(model: Layer) -> files.Layers:
@@ -26,54 +35,69 @@ def describe_adapters(model: Layer) -> files.Layers:
 
 def read_scalings(model: Layer, described: Mapping[str, Any], path: PathLike) -> dict[Layer, float]:
     """The scaling that a file gives each of the model's adapters."""
-    scalings = {}
-    for name, layer in layers_of_kind(model, Kind.ADAPTED).items():
-        scalings[layer] = scaling = described.get(name, {}).get("scaling")
-        if not isinstance(scaling, int | float) or not abs(scaling) < 1e38:
-            raise ValueError(
-                f"{name} in {path} has scaling {scaling!r:.40}; it must be a finite number"
-            )
-    return scalings
-
-
-def _adapters(model: Layer) -> dict[str, Tensor]:
-    layers = layers_of_kind(model, Kind.ADAPTED)
-    return {join(name, key): getattr(layers[name], key) for name in layers for key in _ADAPTERS}
-
-
-def _statistics(model: Layer) -> dict[str, Tensor]:
-    """Batch norm's running statistics, which training changes although they are frozen."""
     return {
-        join(name, key): tensor
-        for name, layer in named_layers(model)
-        for key, tensor in compat.running_statistics(layer).items()
+        layer: checked_scaling(described.get(name, {}).get("scaling"), name, path)
+        for name, layer in layers_of_kind(model, Kind.ADAPTED).items()
     }
 
 
-def save_lora(model: Layer, path: PathLike) -> None:
-    """Write the adapters, and whatever else training changes, such as a head that is trainable."""
-    if not (layers := describe_adapters(model)):
+def _refuse_tensor_parallel(model: Layer, format: str) -> None:
+    for name, layer in named_layers(model):
+        if roles.split_axis(layer) is not None:
+            raise ValueError(
+                f"{name} is split across ranks; the format {format!r} needs the whole model. "
+                "In the default format, each rank saves and loads a file of its own"
+            )
+
+
+def save_lora(model: Layer, path: PathLike, *, format: str = "paddle_ext") -> None:
+    """Write the adapters, and whatever else training changes, such as a head that is trainable.
+
+    `path` is a file. With the `format` "peft" or "paddleformers", it is a folder for that library.
+    """
+    if format not in ("paddle_ext", *_OTHERS):
+        raise ValueError(
+            f"format is {format!r}; it must be 'paddle_ext', 'peft' or 'paddleformers'"
+        )
+    if not (layers := layers_of_kind(model, Kind.ADAPTED)):
         raise ValueError("model has no adapters; it must have been through add_lora")
-    trained = {name: p for name, p in model.named_parameters() if not p.stop_gradient}
-    files.save(
-        path, _adapters(model) | trained | _statistics(model), files.describe("lora", layers)
-    )
+    if format in _OTHERS:
+        _refuse_tensor_parallel(model, format)
+        _OTHERS[format].write(model, tuning_of(model), Path(path))
+        return
+    tensors = {
+        join(name, key): getattr(layers[name], key) for name in layers for key in ADAPTER_KEYS
+    }
+    tensors |= {name: p for name, p in model.named_parameters() if not p.stop_gradient}
+    files.save(path, tensors | statistics(model), files.describe("lora", describe_adapters(model)))
+
+
+def _read_ours(path: Path) -> Tuning:
+    file, described = files.open_file(path, "lora")
+    tuning, rest = Tuning(), set(file.specs)
+    for owner, _, key in (name.rpartition(".") for name in file.specs):
+        if key == ADAPTER_KEYS[0]:
+            described.setdefault(owner, {})
+    for name, options in described.items():
+        down, up = (join(name, key) for key in ADAPTER_KEYS)
+        scaling = checked_scaling(options.get("scaling"), name, path)
+        tuning.adapters[name] = Adapter(*read_pair(file, down, up, False), scaling)
+        rest -= {down, up}
+    tuning.tensors = {without_base(name, described): file.read(name) for name in sorted(rest)}
+    return tuning
 
 
 def load_lora(model: Layer, path: PathLike) -> None:
-    """Load into a model that `add_lora` has given adapters of the same rank.
+    """Load what `save_lora` wrote, or the folder of a PEFT or PaddleFormers adapter.
 
-    The file's other parameters become trainable, as they were when it was saved.
+    A layer that has no adapter yet gets one, as from `add_lora`. The file's other parameters become
+    trainable, as they were when it was saved.
     """
-    adapters = _adapters(model)
-    file, described = files.open_file(path, "lora")
-    others = {name: t for name, t in model.state_dict().items() if name in file.specs}
-    assignments = Assignments(file, model, adapters | others)
-    files.refuse_extra(file, file.specs.keys() - adapters.keys() - others.keys())
-    scalings = read_scalings(model, described, path)
-    prepare_to_change(model)
-    assignments.apply()
-    for layer, scaling in scalings.items():
-        layer.scaling = scaling
-    for name in others.keys() - adapters.keys() - _statistics(model).keys():
-        others[name].stop_gradient = False
+    path = Path(path)
+    named_layers(model)  # Refuses what is no model.
+    found = [name for name, other in _OTHERS.items() if (path / other.CONFIG).is_file()]
+    if len(found) > 1:
+        raise ValueError(f"{path} has the configs of {' and '.join(found)}; it must have only one")
+    if found:
+        _refuse_tensor_parallel(model, found[0])
+    install(model, _OTHERS[found[0]].read(model, path) if found else _read_ours(path), path)
