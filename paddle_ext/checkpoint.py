@@ -183,9 +183,9 @@ class Checkpoint:
                 f"{index[missing]} lacks the tensor {missing}, which the index puts there"
             )
 
-    def config(self) -> dict[str, Any]:
-        """The config.json beside the checkpoint, or nothing."""
-        path = self.path.with_name("config.json")
+    def config(self, name: str = "config.json") -> dict[str, Any]:
+        """The JSON file beside the checkpoint, or nothing."""
+        path = self.path.with_name(name)
         return _read_json(path) if path.is_file() else {}
 
     def spec(self, name: str) -> Spec:

@@ -240,8 +240,8 @@ def test_a_pdparams_file_is_named(path):
 @pytest.mark.parametrize(
     ("name", "dtype", "maker"),
     [
-        ("qweight", "int32", "GPTQ"),
-        ("weight_packed", "int32", "compressed"),
+        ("quant_weight", "int8", "Paddle"),
+        ("absmax", "uint8", "bitsandbytes"),
         ("weight", "int8", "other"),
     ],
 )

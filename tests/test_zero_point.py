@@ -174,7 +174,7 @@ class TestLayers(LayerTest):
 
 class TestExport(LayerTest):
     def test_the_default_predictor_in_a_new_process(self):
-        layer, x = self.layer()[0], self.normal((ROWS, K))
+        layer, x = paddle.nn.Sequential(self.layer()[0]), self.normal((ROWS, K))
         with tempfile.TemporaryDirectory() as folder:
             expected = layer(self.tensor(x))
             paddle.jit.save(layer, f"{folder}/model", [paddle.static.InputSpec([-1, K])])

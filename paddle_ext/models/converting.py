@@ -1,4 +1,4 @@
-"""Quantizes a checkpoint without its model, one tensor at a time."""
+"""Quantizes or repacks a checkpoint without its model, one tensor at a time."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ from tqdm import tqdm
 from paddle_ext import nn
 from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, PathLike, Spec
-from paddle_ext.formats import FORMATS, half_for
+from paddle_ext.formats import INT8, format_named, format_of, half_for
 from paddle_ext.models import files, layouts
 from paddle_ext.models.kinds import quantized_class
 from paddle_ext.models.layouts import EMBEDDINGS
+from paddle_ext.models.packed_layers import PackedLayers, packed_layers
 from paddle_ext.models.patterns import LEFT_OUT, Patterns, choose, matches
+from paddle_ext.models.report import describe_format
 
 # Tensors that only a quantized checkpoint has, by the last part of their names.
 _QUANTIZED_BY = {
-    "qweight": "GPTQ or AWQ",
-    "weight_packed": "compressed-tensors",
     "quant_weight": "Paddle or FastDeploy",
     "zipped_weight": "FastDeploy",
     "absmax": "bitsandbytes",
@@ -31,8 +31,6 @@ _QUANTIZED_BY = {
 def _refuse_quantized(file: Checkpoint) -> None:
     """Converting such a file would quantize only the few layers that it has left in float."""
     needed = "it must be a float checkpoint"
-    if file.metadata.get("format", "").startswith("paddle_ext."):
-        raise ValueError(f"{file.path} has format {file.metadata['format']!r}; {needed}")
     for name, spec in file.specs.items():
         key = name.rpartition(".")[2]
         is_integer_matrix = key == "weight" and len(spec.shape) == 2 and "int" in spec.dtype
@@ -46,7 +44,7 @@ def _refuse_quantized(file: Checkpoint) -> None:
 
 def _relative_error(layer: nn.QuantizedLinear, weight: Array) -> float:
     """|W' - W| / |W|. It goes by rows, so that no whole float64 copy is made."""
-    kind, error, total = FORMATS[layer.algo], 0.0, 0.0
+    kind, error, total = format_of(layer.algo, layer.packed()), 0.0, 0.0
     unpacked = to_array(kind.unpack(kind.weight(layer.packed()), layer.group_size))
     for row, restored in zip(weight, unpacked, strict=False):
         exact = row.astype(np.float64)
@@ -55,27 +53,66 @@ def _relative_error(layer: nn.QuantizedLinear, weight: Array) -> float:
     return (error / total) ** 0.5 if total else 0.0
 
 
+def _repack(packed: PackedLayers, target: PathLike) -> None:
+    file, replaced = packed.file, packed.tensors
+    kept = {name: spec for name, spec in file.specs.items() if name not in replaced}
+    specs = dict(kept)
+    for name in packed.described:
+        for key, spec in packed.layout(name).items():
+            if f"{name}.{key}" in kept:
+                raise ValueError(f"{file.path} has the tensor {name}.{key}, which its format lacks")
+            specs[f"{name}.{key}"] = Spec(*spec)
+
+    def arrays() -> Iterator[tuple[str, Array]]:
+        for name in tqdm(packed.described, "repacking", unit=" layers", leave=False, disable=None):
+            yield from ((f"{name}.{key}", array) for key, array in packed.arrays(name).items())
+        yield from ((name, file.read(name)) for name in kept)
+
+    layout = {"linear_layout": file.metadata["linear_layout"]}
+    files.write(target, specs, arrays(), files.describe("quantized", packed.described) | layout)
+    width = max(map(len, ["all tensors", *packed.described]))
+    for name, options in packed.described.items():
+        what = describe_format(options["algo"], options["group_size"], options)
+        tqdm.write(f"{name:{width}}  repacked as {what}")
+    before, after = (sum(spec.nbytes for spec in each.values()) for each in (file.specs, specs))
+    tqdm.write(f"{'all tensors':{width}}  {_sizes(before, after)}  in {target}")
+
+
 def quantize_checkpoint(
     source: PathLike,
     target: PathLike,
-    algo: str = "weight_only_int8",
+    algo: str | None = None,
     group_size: int = -1,
     *,
     include: Patterns = "*",
     exclude: Patterns = (),
     layout: str | None = None,
+    zero_point: bool = False,
 ) -> None:
     """Write a file for `load_quantized`, and print each layer's size and error.
 
-    `layout` is that of the linear weights: "KN" as in Paddle, or "NK" as in PyTorch. By
-    default the file's tensors and its config.json decide.
+    The default `algo` is int8. `layout` is that of the linear weights: "KN" as in Paddle, or "NK"
+    as in PyTorch. By default the file's tensors and its config.json decide. A GPTQ, AWQ or
+    compressed-tensors checkpoint is repacked as it is, and takes none of the options.
     """
+    given = {"algo": algo is not None, "group_size": group_size != -1, "include": include != "*"}
+    given |= {"exclude": bool(exclude), "layout": layout is not None, "zero_point": zero_point}
+    algo = format_named(INT8.algo if algo is None else algo, zero_point=zero_point).algo
     cls, file = quantized_class(algo, group_size), Checkpoint(source)
     if layout not in (None, "KN", "NK"):
         raise ValueError(f"layout is {layout!r}; it must be 'KN' or 'NK'")
-    _refuse_quantized(file)
+    if (found := file.metadata.get("format", "")).startswith("paddle_ext."):
+        raise ValueError(f"{file.path} has format {found!r}; it must be a float checkpoint")
     if os.path.exists(target) and any(path.samefile(target) for path in [file.path, *file.shards]):
         raise ValueError(f"{target} is part of the input; the output must be another file")
+    if packed := packed_layers(file):
+        if option := next(filter(given.get, given), None):
+            raise ValueError(
+                f"{option} is given; it must not be, as {source} is already quantized, "
+                "and its layers are repacked as they are"
+            )
+        return _repack(packed, target)
+    _refuse_quantized(file)
     matrices = layouts.matrices(file)
     picked = choose("quantize", {name: [name] for name in matrices}, include, exclude)
     chosen = {n: spec for n, spec in matrices.items() if n in picked and not matches(n, EMBEDDINGS)}
@@ -92,7 +129,9 @@ def quantize_checkpoint(
     for name, (shape, dtype) in chosen.items():
         k, n = shape[::-1] if layout == "NK" else shape
         layers[name] = {"algo": algo, "group_size": group_size, "in_features": k, "out_features": n}
-        for key, spec in cls.layout(k, n, algo, group_size, half_for(dtype)).items():
+        layers[name] |= {"zero_point": True} if zero_point else {}
+        tensors = cls.layout(k, n, algo, group_size, half_for(dtype), zero_point=zero_point)
+        for key, spec in tensors.items():
             if f"{name}.{key}" in specs:
                 raise ValueError(
                     f"{source} has the tensor {name}.{key}; it must be a float checkpoint"
@@ -103,7 +142,9 @@ def quantize_checkpoint(
         weight = file.read(f"{name}.weight")
         weight = weight.T if layout == "NK" else weight
         try:
-            layer = cls.from_weight(to_tensor(weight, "cpu"), None, algo, group_size)
+            layer = cls.from_weight(
+                to_tensor(weight, "cpu"), None, algo, group_size, zero_point=zero_point
+            )
         except ValueError as error:
             raise ValueError(f"{name}.weight in {source}: {error}") from None
         packed = [(f"{name}.{key}", to_array(tensor)) for key, tensor in layer.packed().items()]

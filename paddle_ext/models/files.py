@@ -14,17 +14,20 @@ from paddle_ext._runtime.compat import Tensor, has_values
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.checkpoint import DTYPES, Checkpoint, PathLike, Spec, parse_object
 from paddle_ext.models.atomic import replacing
+from paddle_ext.nn.quantized import EXTRAS
 
-FORMAT_VERSION = 1
+FORMAT_VERSIONS = ("1", "2")
+LAYER_SETTINGS = ("algo", "group_size", "in_features", "out_features")
 Layers = dict[str, dict[str, Any]]
 _CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def describe(kind: str, layers: Layers, adapters: Layers | None = None) -> dict[str, str]:
-    """A file's metadata."""
+    """A file's metadata. Its version is the oldest that can hold the layers."""
+    has_extras = any(options.get(key) for options in layers.values() for key in EXTRAS)
     return {
         "format": f"paddle_ext.{kind}",
-        "format_version": str(FORMAT_VERSION),
+        "format_version": FORMAT_VERSIONS[has_extras],
         "layers": json.dumps(layers),
     } | ({"adapters": json.dumps(adapters)} if adapters else {})
 
@@ -79,14 +82,20 @@ def save(path: PathLike, tensors: Mapping[str, Tensor], metadata: dict[str, str]
 def open_file(path: PathLike, kind: str) -> tuple[Checkpoint, Layers]:
     """The file, and its description of the layers."""
     file = Checkpoint(path)
+    return file, layers_in(file, kind)
+
+
+def layers_in(file: Checkpoint, kind: str) -> Layers:
+    path = file.path
     found, version = file.metadata.get("format"), file.metadata.get("format_version")
     if found != f"paddle_ext.{kind}":
         raise ValueError(f"{path} has format {found!r}; it must be 'paddle_ext.{kind}'")
-    if version != str(FORMAT_VERSION):
+    if version not in FORMAT_VERSIONS:
         raise ValueError(
-            f"{path} has format version {version}; this paddle_ext reads {FORMAT_VERSION}"
+            f"{path} has format version {version}; "
+            f"this paddle_ext reads {' and '.join(FORMAT_VERSIONS)}"
         )
-    return file, described_layers(file, "layers")
+    return described_layers(file, "layers")
 
 
 def described_layers(file: Checkpoint, key: str) -> Layers:

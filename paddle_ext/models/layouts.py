@@ -74,6 +74,11 @@ def _evidence(file: Checkpoint, config: dict[str, Any]) -> Iterator[_Evidence]:
         yield _Evidence("KN", f"config.json has the model_type {model_type!r}, which")
 
 
+def of_hugging_face(file: Checkpoint) -> str:
+    """The layout of a checkpoint that is known to be PyTorch's."""
+    return "KN" if file.config().get("model_type") in _CONV1D_MODELS else "NK"
+
+
 def choose_layout(file: Checkpoint, chosen: Collection[str], asked: str | None) -> str:
     """`asked` is the user's choice, which only the bias of a `chosen` layer can overrule."""
     evidence = list(_evidence(file, {} if asked else file.config()))

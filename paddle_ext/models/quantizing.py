@@ -10,14 +10,10 @@ from tqdm import tqdm
 from paddle_ext._runtime import compat
 from paddle_ext.formats import format_named
 from paddle_ext.models import in_place
-from paddle_ext.models.kinds import Kind, kind_of, quantized_class
+from paddle_ext.models.kinds import Kind, kind_of, matrix_of, quantized_class
 from paddle_ext.models.patterns import Patterns
-from paddle_ext.models.report import Report, warn
+from paddle_ext.models.report import Report, describe_format, warn
 from paddle_ext.models.walk import choose_linear_layers, join, named_layers, prepare_to_change
-
-
-def _described(algo: str, group_size: int) -> str:
-    return algo + (f", groups of {group_size}" if group_size > 0 else "")
 
 
 def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) -> dict[str, Layer]:
@@ -56,6 +52,7 @@ def quantize(
     exclude: Patterns = (),
     progress: bool = True,
     grad_precision: str | None = None,
+    zero_point: bool = False,
 ) -> Report:
     """Turn Linear layers into the quantized layer for `algo`, in place.
 
@@ -64,21 +61,25 @@ def quantize(
     `grad_precision="fp8"` gives the chosen layers an 8-bit gradient, also those that are already
     quantized to `algo`.
     """
-    cls, wanted, report = quantized_class(algo, group_size), _described(algo, group_size), Report()
-    format_named(algo).check_grad_precision(grad_precision)
+    cls, report = quantized_class(algo, group_size), Report()
+    wanted = describe_format(algo, group_size, ["zero_point"] if zero_point else [])
+    format_named(algo, zero_point=zero_point).check_grad_precision(grad_precision)
     chosen = _choose(model, include, exclude, report)
     prepare_to_change(model)
     otherwise: dict[str, str] = {}
     for name, layer in tqdm(chosen.items(), "quantizing", disable=not progress):
         if kind_of(layer) is Kind.QUANTIZED:
-            found = _described(layer.algo, layer.group_size)
+            found = describe_format(layer.algo, layer.group_size, layer.packed())
             report.skipped[name] = f"it is already {found}"
             otherwise |= {name: found} if found != wanted else {}
             if found == wanted and grad_precision:
                 layer.grad_precision = grad_precision
             continue
         try:
-            in_place.become_quantized(layer, cls.from_linear(layer, algo, group_size))
+            in_place.become_quantized(
+                layer,
+                cls.from_weight(matrix_of(layer), None, algo, group_size, zero_point=zero_point),
+            )
         except ValueError as error:
             raise ValueError(f"{join(name, 'weight')}: {error}") from None
         layer.grad_precision = grad_precision

@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +32,13 @@ class Report:
                 names = [f"{len(names)} layers, from {names[0]} to {names[-1]}"]
             lines += [f"  {name}: skipped, {why}" for name in names]
         return "\n".join(lines)
+
+
+def describe_format(algo: str, group_size: int, extras: Container[str] = ()) -> str:
+    """`extras` has the names of the layer's tensors, or at least of those beyond Paddle's."""
+    parts = [algo, *([f"groups of {group_size}"] if group_size > 0 else [])]
+    words = {"zero_point": "zero points", "permutation": "act-order"}
+    return ", ".join(parts + [word for key, word in words.items() if key in extras])
 
 
 def warn(message: str) -> None:

@@ -15,7 +15,7 @@ from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.checkpoint import Checkpoint, Spec
 from paddle_ext.models import files
-from paddle_ext.models.kinds import Kind, kind_of
+from paddle_ext.models.kinds import Kind, is_transposed, kind_of
 from paddle_ext.models.report import warn
 from paddle_ext.models.walk import layer_at
 
@@ -47,7 +47,9 @@ class Assignments:
         owners = {name: layer_at(self.model, name.rpartition(".")[0]) for name in names}
         # A weight that is tied to an embedding lies as the embedding does, in any file.
         transposed = self.file.metadata.get("linear_layout") == "NK" and all(
-            name.rpartition(".")[2] == "weight" and kind_of(owner) is Kind.LINEAR
+            name.rpartition(".")[2] == "weight"
+            and kind_of(owner) is Kind.LINEAR
+            and not is_transposed(owner)
             for name, owner in owners.items()
         )
         shape, dtype = files.spec_of(tensor)
