@@ -1,6 +1,7 @@
 """FastDeploy's ops under its own names, and its weight layouts and checkpoints."""
 
 from paddle_ext._runtime.loading import register_fastdeploy_names as register_ops
+from paddle_ext.fastdeploy.converting import quantize_experts
 from paddle_ext.fastdeploy.experts import load_experts
 from paddle_ext.formats.expert_layout import deinterleave, interleave, shuffle_rows, unshuffle_rows
 from paddle_ext.formats.experts import Experts, encode_experts, split_columns, split_rows
@@ -21,6 +22,7 @@ __all__ = [
     "load_experts",
     "moe_expert_ffn",
     "moe_expert_ffn_wint2",
+    "quantize_experts",
     "register_ops",
     "shuffle_rows",
     "split_columns",
