@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 from paddle_ext.errors import SetupError, require_paddle
 
 if TYPE_CHECKING:
-    from paddle_ext import checkpoint, fastdeploy, functional, models, nn, ops, quant, static
+    from paddle_ext import (
+        checkpoint,
+        fastdeploy,
+        functional,
+        models,
+        nn,
+        ops,
+        paddleformers,
+        quant,
+        static,
+    )
     from paddle_ext.builtin_kernels import disable, enable, kernel_calls
     from paddle_ext.models import (
         add_lora,
@@ -44,6 +54,7 @@ __all__ = [
     "models",
     "nn",
     "ops",
+    "paddleformers",
     "patch",
     "quant",
     "quantize",

@@ -29,14 +29,11 @@ def _info(_: argparse.Namespace) -> int:
 
 
 def _quantize(arguments: argparse.Namespace) -> int:
-    import paddle
+    from paddle_ext import quantize_command
 
-    from paddle_ext.models import quantize_checkpoint
-
-    paddle.set_device("cpu")
     options = {key: value for key, value in vars(arguments).items() if value is not None}
     del options["run"]
-    quantize_checkpoint(**options)
+    quantize_command.run(**options)
     return 0
 
 
@@ -62,11 +59,27 @@ def _parser() -> argparse.ArgumentParser:
 
     quantize = commands.add_parser("quantize", help="quantize a checkpoint's linear layers")
     quantize.add_argument(
-        "source", metavar="IN", help="a safetensors file, an index of shards, or their folder"
+        "source",
+        metavar="IN",
+        help="a safetensors file, an index of shards, their folder, or a name on the hub",
     )
     quantize.add_argument("target", metavar="OUT", help="the file to write, for load_quantized")
     quantize.add_argument("--algo", help="weight_only_int8 (the default), _int4, _int2 or _int2.5")
     quantize.add_argument("--group-size", type=int, help="64 or 128 (default: one scale a channel)")
+    for flag, effect in [
+        ("--zero-point", "give int8 or int4 weights zero points"),
+        ("--folder", "make OUT a folder with the config and tokenizer, for from_pretrained"),
+        ("--fastdeploy", "quantize only the experts, and write them under FastDeploy's keys"),
+    ]:
+        quantize.add_argument(flag, action="store_true", default=None, help=effect)
+    quantize.add_argument(
+        "--calibration",
+        type=Path,
+        metavar="FILE",
+        help="a text to calibrate on, with PaddleFormers",
+    )
+    quantize.add_argument("--windows", type=int, help="how many to take from FILE (default: 64)")
+    quantize.add_argument("--window-size", type=int, help="tokens in each (default: 256)")
     for name, effect in [("include", "quantize only"), ("exclude", "do not quantize")]:
         quantize.add_argument(
             f"--{name}",

@@ -1,4 +1,4 @@
-"""Each example, run small."""
+"""Each example, run small. The language model's run is in paddleformers_suite."""
 
 import importlib
 import os
@@ -8,11 +8,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
-import paddle
 import pytest
 
 from paddle_ext._runtime.compat import builtins_work_on_gpu
-from paddle_ext.checkpoint import Checkpoint
 
 ROOT = Path(__file__).parents[1]
 TEXT = "Première ligne.\n第二行。\nทดสอบ 🙂\n"
@@ -27,55 +25,6 @@ def where_paddle_runs():
 def finetune_lm(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     return importlib.import_module("finetune_lm")
-
-
-@pytest.fixture
-def downloaded_model(finetune_lm):
-    try:
-        finetune_lm.download(finetune_lm.MODEL)
-    except OSError as error:
-        pytest.skip(f"needs the network, or the model in the hub's cache ({error!r:.100})")
-
-
-def test_the_language_model(finetune_lm, downloaded_model, tmp_path, capsys):
-    paddle.set_device("cpu")
-    text, adapters = tmp_path / "text.txt", tmp_path / "adapters"
-    text.write_text(TEXT + (ROOT / "LICENSE").read_text(), "utf-8-sig", newline="\r\n")
-    options = f"--tokens 65 --window 64 --steps 3 --new-tokens 2 --fp8 --save {adapters}"
-    finetune_lm.main([str(text), *options.split()])
-    output = capsys.readouterr().out
-    rows = {name: values for name, *values in map(str.split, filter(None, output.splitlines()))}
-    sizes, perplexities, speeds = np.array(
-        [rows[name] for name in ("float32", "int8", "int4:64")], float
-    ).T
-    ours, theirs, fp8 = np.array([rows[step] for step in "123"], float).T
-
-    assert sizes[0] > 2 * sizes[1] > 2 * sizes[2]
-    assert perplexities[0] < 200  # A model that was loaded wrongly is in the thousands.
-    # 64 tokens are too few to measure int8's loss (docs/models.md has it), but they rank the algos.
-    int8_loss, int4_loss = np.abs(np.log(perplexities[1:] / perplexities[0]))
-    assert int8_loss < int4_loss / 5 < 0.2
-    np.testing.assert_allclose(ours, theirs, rtol=0.01)
-    np.testing.assert_allclose(fp8, ours, rtol=0.01)
-    assert fp8[-1] != ours[-1]
-    assert speeds.min() > 0
-    assert ours[-1] < 0.9 * ours[0]
-    assert "\n\nPremière ligne.\n第二行" in output
-    assert "model.layers.0.mlp.up_proj.lora_a" in Checkpoint(adapters).specs
-
-
-def test_the_cache_gives_the_logits_of_the_whole_text(finetune_lm):
-    paddle.set_device("cpu")
-    paddle.seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 50, "num_hidden_layers": 2}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    llama = finetune_lm.llama
-    model = llama.Llama(llama.Config(**sizes, **heads, rms_norm_eps=1e-5, rope_theta=100.0))
-    for parameter in model.parameters():
-        parameter.set_value(paddle.randn(parameter.shape) * 0.4)
-    ids, cache = paddle.randint(0, 50, [9]), {}
-    parts = [model(ids[first:end], cache) for first, end in [(0, 4), (4, 5), (5, 9)]]
-    np.testing.assert_allclose(paddle.concat(parts).numpy(), model(ids).numpy(), atol=1e-5)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

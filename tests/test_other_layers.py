@@ -72,6 +72,16 @@ def test_a_norm_that_scales_by_one_plus_its_weight(x):
     assert_near(nn.ZeroCenteredRMSNorm(64)(x), nn.RMSNorm(64)(x))
 
 
+def test_an_expert_of_one_rank_stays_out_of_fleets_broadcast(x):
+    model = Sequential(Linear(64, 16, bias_attr=False), Linear(16, 4, bias_attr=False))
+    model[0].weight.no_sync = model[0].weight.is_distributed = True
+    for tool in (quantize, adapt, merge_lora):
+        tool(model)
+        for name, tensor in model.state_dict().items():
+            marks = [bool(getattr(tensor, key, False)) for key in ("no_sync", "is_distributed")]
+            assert marks == [name.startswith("0")] * 2, name
+
+
 CASES = {
     "patched": [patch],
     "adapted": [paddle_ext.add_lora],

@@ -16,8 +16,8 @@ LEVELS = [
     {"functional", "quant", "formats"},
     {"nn", "static"},
     {"models", "checkpoint"},
-    {"check", "fastdeploy"},
-    {"cli", "running", "__init__", "__main__"},
+    {"check", "fastdeploy", "paddleformers"},
+    {"cli", "quantize_command", "running", "__init__", "__main__"},
 ]
 
 
@@ -35,6 +35,13 @@ def test_a_module_imports_only_from_its_own_level_and_those_below():
         own = level[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
         used = [name.split(".")[1] for name in imported_by(path) if name.startswith("paddle_ext.")]
         assert not [name for name in used if level[name] > own], path
+
+
+def test_no_import_of_ours_brings_paddleformers():
+    for path in PACKAGE.rglob("*.py"):
+        top_level = [n for n in ast.parse(path.read_text()).body if "Import" in type(n).__name__]
+        modules = [getattr(node, "module", None) or node.names[0].name for node in top_level]
+        assert not [name for name in modules if name.startswith("paddleformers")], path
 
 
 def test_only_compat_reaches_into_paddle():

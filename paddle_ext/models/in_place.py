@@ -19,6 +19,7 @@ from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.models import roles
 from paddle_ext.models.kinds import KNOWN, PATCH_TARGETS, Kind, Role, is_transposed, known, role_of
 from paddle_ext.nn.dense import BareLinear
+from paddle_ext.nn.quantized import stored_weight
 
 BEFORE_PATCH = "_before_patch"
 """The attribute in which `patch` keeps what `unpatch` needs."""
@@ -142,14 +143,12 @@ def weight_names(layer: Layer) -> list[str]:
 def become_quantized(layer: Layer, quantized: nn.QuantizedLinear) -> None:
     """Gives a float or quantized layer the packed weight of `quantized`, and drops its old one."""
     parameters, buffers = compat.own_parameters(layer), compat.own_buffers(layer)
-    is_shard = any(roles.is_shard(getattr(layer, name)) for name in weight_names(layer))
+    roles.inherit_marks(stored_weight(layer), *quantized.packed().values())
     for name in weight_names(layer):
         buffers.pop(name, None)
         if (old := parameters.pop(name, None)) is not None:
             vars(layer)[TRAINED_AS] = compat.training_options(old)
     buffers.update(quantized.packed())
-    for tensor in quantized.packed().values() if is_shard else ():
-        roles.mark_as_shard(tensor, None)
     vars(layer).update({name: getattr(quantized, name) for name in quantized.SETTINGS})
     compat.exempt_from_decorate(layer)
     set_class(layer, type(quantized))
@@ -193,6 +192,7 @@ def become_merged(layer: Layer) -> None:
     set_class(layer, nn.Linear if role_of(type(layer)) is Role.PLAIN else BareLinear)
     weight = merged.weight.T.contiguous() if is_transposed(layer) else merged.weight
     layer.weight, layer.bias = compat.as_parameter(weight.detach(), options), merged.bias
+    roles.inherit_marks(stored_weight(base), layer.weight)
     if (axis := roles.split_axis(layer)) is not None:
         roles.mark_as_shard(layer.weight, axis)
     parameters.update(others)

@@ -87,7 +87,10 @@ KNOWN = (
         ]
     ),
     Known("paddleformers.nn.norm.RMSNorm", Kind.NORM, nn.RMSNorm, Role.CASTS_TO_WEIGHT),
-    Known(f"{_GEMMA}.Gemma3RMSNorm", Kind.NORM, nn.ZeroCenteredRMSNorm, Role.CASTS_TO_INPUT),
+    *(
+        Known(f"{_GEMMA}.{name}", Kind.NORM, nn.ZeroCenteredRMSNorm, Role.CASTS_TO_INPUT)
+        for name in ("Gemma3RMSNormPipe", "Gemma3RMSNorm")
+    ),
 )
 QUANTIZED_CLASSES = (nn.WeightOnlyLinear, nn.WintxLinear)
 PATCH_TARGETS = (nn.LayerNorm, nn.RMSNorm, nn.ZeroCenteredRMSNorm, nn.Linear)

@@ -18,9 +18,12 @@ from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.models.kinds import Role, is_transposed, role_of
 from paddle_ext.nn.dense import BareLinear
+from paddle_ext.nn.quantized import stored_weight
 from paddle_ext.nn.read_only import computed_weight
 
 _SPLIT_AXES = {Role.ROWS: 0, Role.COLUMNS: 1}
+# By these, Fleet decides which tensors it broadcasts and which gradients it adds up.
+_MARKS = ("is_distributed", "no_sync", "expert", "mp_moe", "sequence_parallel")
 
 
 def split_axis(layer: Layer) -> int | None:
@@ -33,9 +36,23 @@ def is_shard(tensor: Tensor) -> bool:
     return bool(getattr(tensor, "is_distributed", False))
 
 
-def mark_as_shard(tensor: Tensor, axis: int | None) -> None:
+def is_split_across_ranks(model: Layer) -> bool:
+    """By tensor or expert parallelism. Some models mark a tensor even in a single process."""
+    marked = (is_shard(t) or getattr(t, "no_sync", False) for t in model.state_dict().values())
+    return distributed.get_world_size() > 1 and any(marked)
+
+
+def mark_as_shard(tensor: Tensor, axis: int) -> None:
     """Fleet overwrites every tensor without this mark with the first rank's."""
     tensor.is_distributed, tensor.split_axis = True, axis
+
+
+def inherit_marks(source: Tensor, *tensors: Tensor) -> None:
+    """For tensors that take the place of `source`, or adapt it, in an expert of one rank, say."""
+    marks = {name: getattr(source, name) for name in _MARKS if getattr(source, name, False)}
+    for tensor in tensors:
+        for name, value in marks.items():
+            setattr(tensor, name, value)
 
 
 def why_out_of_reach(layer: Layer) -> str | None:
@@ -58,6 +75,7 @@ def why_not_faster(layer: Layer) -> str | None:
 def share_adapters(layer: Layer) -> None:
     """Of a tensor-parallel layer's adapters, one is split as its weight is, and one is whole."""
     if (axis := split_axis(layer)) is None:
+        inherit_marks(stored_weight(layer.base), layer.lora_a, layer.lora_b)
         return
     split, whole = (layer.lora_b, layer.lora_a) if axis else (layer.lora_a, layer.lora_b)
     mark_as_shard(split, axis)
@@ -127,7 +145,7 @@ class _OtherShards(_Mixin):
     def sharded_state_dict(self: Any, structured_name_prefix: str = "") -> dict[str, Any]:
         group, state, axes = self.model_parallel_group, {}, {}
         for name, tensor in self.state_dict().items():
-            if is_shard(tensor) and tensor.split_axis is None:
+            if is_shard(tensor) and getattr(tensor, "split_axis", None) is None:
                 # A packed shard is no slice of a whole tensor, so only this rank may load it.
                 name = f"{name}_{group.rank}_of_{group.nranks}"
             elif is_shard(tensor):
@@ -166,6 +184,7 @@ class _CastsToWeight(_Mixin):
 
 class _CastsToInput(_Mixin):
     def forward(self: Any, x: Tensor, residual: Tensor = None) -> Any:
+        x = x[0] if isinstance(x, tuple) else x  # As the stage of a pipeline passes it.
         return _cast_like(self._ours.forward(self, x, residual), x)
 
 

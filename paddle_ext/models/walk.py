@@ -92,5 +92,7 @@ def choose_linear_layers(
 
 def prepare_to_change(model: Layer) -> None:
     """Call this before a change, so that no program that `to_static` has traced outlives it."""
+    from paddle_ext.models.pretrained import take_over_saving  # It needs the modules that need us.
 
+    take_over_saving()
     compat.forget_traced_programs([*model.parameters(), *model.buffers()])

@@ -1,0 +1,7 @@
+"""Loads and saves PaddleFormers models with our layers. Only a call imports PaddleFormers."""
+
+from paddle_ext.models.pretrained import save_pretrained
+from paddle_ext.paddleformers.loading import from_pretrained
+from paddle_ext.paddleformers.texts import load_tokenizer, read_text, token_windows
+
+__all__ = ["from_pretrained", "load_tokenizer", "read_text", "save_pretrained", "token_windows"]

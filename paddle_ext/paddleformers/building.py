@@ -1,0 +1,59 @@
+"""Builds a PaddleFormers model whose parameters have no memory yet."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+from typing import Any
+
+import paddle
+from paddle.nn import Layer
+
+from paddle_ext._runtime import compat
+from paddle_ext.errors import SetupError
+
+_DTYPES = ("float32", "bfloat16", "float16")
+
+
+def require_paddleformers() -> None:
+    if importlib.util.find_spec("paddleformers") is None:
+        raise SetupError(
+            'PaddleFormers is not installed: run `pip install ".[paddleformers]"` in '
+            "paddle_ext's folder"
+        )
+
+
+def _config(folder: Path, dtype: Any, settings: dict[str, Any]) -> Any:
+    from paddleformers.quantization.quantization_config import QuantizationConfig
+    from paddleformers.transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(str(folder))
+    config.quantization_config = QuantizationConfig()  # Our layers describe themselves.
+    for key, value in settings.items():
+        if not hasattr(config, key):
+            raise TypeError(
+                f"from_pretrained got the option {key!r}; it must be one of its own, "
+                f"or an attribute of {type(config).__name__}"
+            )
+        setattr(config, key, value)
+    if dtype is None:  # Paddle's CPU kernels take no 16-bit floats.
+        dtype = "float32" if paddle.get_device() == "cpu" else config.dtype or "float32"
+    config.dtype = dtype if isinstance(dtype, str) else compat.name_of_dtype(dtype)
+    if config.dtype not in _DTYPES:
+        raise ValueError(f"dtype is {dtype!r}; it must be {' or '.join(map(repr, _DTYPES))}")
+    return config
+
+
+def empty_model(folder: Path, model_class: Any, dtype: Any, settings: dict[str, Any]) -> Layer:
+    """`settings` override the folder's config."""
+    require_paddleformers()
+    from paddleformers.generation import GenerationConfig
+    from paddleformers.transformers import AutoModelForCausalLM
+    from paddleformers.transformers.model_utils import no_init_weights
+
+    config = _config(folder, dtype, settings)
+    with no_init_weights(), paddle.LazyGuard():
+        model = (model_class or AutoModelForCausalLM).from_config(config, dtype=config.dtype)
+    if model.can_generate() and (folder / "generation_config.json").is_file():
+        model.generation_config = GenerationConfig.from_pretrained(str(folder))
+    return model

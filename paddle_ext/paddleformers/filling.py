@@ -1,0 +1,135 @@
+"""Fills an empty model from a checkpoint, one tensor at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from paddle.nn import Layer
+from tqdm import tqdm
+
+from paddle_ext import nn
+from paddle_ext._runtime import compat
+from paddle_ext._runtime.arrays import Array, for_paddle, to_array, to_tensor
+from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.dispatch import dtype_name
+from paddle_ext.checkpoint import Checkpoint
+from paddle_ext.models import in_place
+from paddle_ext.models.kinds import Kind, features_of, is_transposed, kind_of
+from paddle_ext.models.packed_layers import packed_layers
+from paddle_ext.models.report import warn
+from paddle_ext.models.walk import layer_at
+from paddle_ext.paddleformers.fusing import Block, fuse
+from paddle_ext.paddleformers.pieces import Piece, distinct_tensors, find_pieces
+
+
+class Source:
+    """A checkpoint, in which each quantized layer appears as its float `weight`."""
+
+    def __init__(self, file: Checkpoint) -> None:
+        self.file, self.packed = file, packed_layers(file)
+        layout, maker = file.metadata.get("linear_layout"), file.metadata.get("format")
+        self.is_converted = layout == "KN" if layout else maker in ("np", "paddle_ext.quantized")
+        """Whether it has the live model's names and layouts, and not Hugging Face's."""
+        owned, sizes = (self.packed.tensors, self.packed.features) if self.packed else ((), {})
+        self.shapes = {name: spec.shape for name, spec in file.specs.items() if name not in owned}
+        self.layers = {f"{name}.weight": name for name in sizes}
+        for key, name in self.layers.items():
+            self.shapes[key] = list(sizes[name] if self.is_converted else sizes[name][::-1])
+
+    def read_layer(self, key: str, place: Any) -> nn.QuantizedLinear:
+        assert self.packed
+        return self.packed.read(self.layers[key], place)
+
+    def read(self, key: str) -> Array:
+        if key not in self.layers:
+            return self.file.read(key)
+        weight = to_array(self.read_layer(key, "cpu").dequantized())
+        return weight if self.is_converted else weight.T
+
+
+def _assembled(source: Source, pieces: list[Piece], tensor: Tensor) -> Array:
+    values = np.empty(tensor.shape, dtype_name(tensor))
+    for key in dict.fromkeys(piece.source for piece in pieces):
+        array = source.read(key)
+        if (array.dtype.kind in "iub") != (values.dtype.kind in "iub"):
+            raise ValueError(
+                f"{key} in {source.file.path} has dtype {array.dtype}; "
+                f"the model needs {values.dtype}"
+            )
+        for _, taken, axes, to in (piece for piece in pieces if piece.source == key):
+            values[to] = array[taken].transpose(axes)
+    return values
+
+
+def _fused(source: Source, pieces: list[Piece], layer: Layer) -> nn.QuantizedLinear:
+    step, out_axis = 1 if source.is_converted else -1, 0 if is_transposed(layer) else 1
+    blocks = [
+        Block(piece.source, *piece.taken[::step])
+        for piece in sorted(pieces, key=lambda piece: piece.to[out_axis].start)
+    ]
+    place, keys = compat.place_of(layer.weight), dict.fromkeys(block.source for block in blocks)
+    fused = fuse({key: source.read_layer(key, place) for key in keys}, blocks)
+    if (sizes := features_of(fused)) != features_of(layer):
+        raise ValueError(f"the file gives it the sizes {sizes}; it needs {features_of(layer)}")
+    fused.float_dtype = dtype_name(layer.weight)
+    return fused
+
+
+def _warn_of_unused(source: Source, model: Layer, used: set[str]) -> None:
+    """GPTQ's files have a bias of zeros for a layer that has none."""
+    unused = [
+        key
+        for key in sorted(source.shapes.keys() - used - model.state_dict().keys())
+        if not key.endswith("inv_freq") and (not key.endswith(".bias") or source.read(key).any())
+    ]
+    if "lm_head.weight" in source.shapes.keys() - used and not model.config.tie_word_embeddings:
+        unused.append("lm_head.weight")
+    if unused:
+        warn(
+            f"from_pretrained: {type(model).__name__} does not use {len(unused)} of the tensors in "
+            f"{source.file.path}, such as {unused[0]}"
+        )
+
+
+def fill(
+    model: Layer,
+    source: Source,
+    quantizers: Mapping[str, Callable[[Tensor], nn.QuantizedLinear]],
+    progress: bool,
+) -> None:
+    """`quantizers` has, by the name of a layer, the function that packs its float [K, N]."""
+    pieces = find_pieces(model, source.shapes, source.file.path, source.is_converted)
+    _warn_of_unused(source, model, {piece.source for each in pieces.values() for piece in each})
+    tensors, dequantized = distinct_tensors(model), []
+    # The largest come first, while the model takes the least memory.
+    order = sorted(tensors, key=lambda name: -int(np.prod(tensors[name].shape)))
+    for name in tqdm(order, "loading", unit=" tensors", leave=False, disable=not progress):
+        (owner, _, key), tensor = name.rpartition("."), tensors[name]
+        layer: Any = layer_at(model, owner)
+        is_packed = [piece.source in source.layers for piece in pieces[name]]
+        is_linear = key == "weight" and kind_of(layer) is Kind.LINEAR
+        try:
+            if all(is_packed) and is_linear and not in_place.why_unchangeable(layer):
+                in_place.become_quantized(layer, _fused(source, pieces[name], layer))
+                continue
+            dequantized += [name] if any(is_packed) else []
+            values = _assembled(source, pieces[name], tensor)
+            if is_linear and owner in quantizers:
+                values = to_tensor(
+                    values.T if is_transposed(layer) else values, compat.place_of(tensor)
+                )
+                in_place.become_quantized(layer, quantizers[owner](values))
+            elif compat.has_values(tensor):
+                tensor.set_value(for_paddle(values))
+            else:
+                compat.give_values(tensor, to_tensor(values, compat.place_of(tensor)))
+            del values
+        except ValueError as error:
+            raise ValueError(f"{name} from {source.file.path}: {error}") from None
+    if dequantized:
+        warn(
+            f"from_pretrained: the model cannot hold {len(dequantized)} of the file's quantized "
+            f"weights packed, so they are in float; one is {dequantized[0]}"
+        )

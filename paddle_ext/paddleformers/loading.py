@@ -1,0 +1,133 @@
+"""`from_pretrained`: a PaddleFormers model with our layers, quantized as it loads."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from paddle.nn import Layer
+
+from paddle_ext._runtime import compat
+from paddle_ext.checkpoint import Checkpoint, PathLike
+from paddle_ext.formats import format_named
+from paddle_ext.models import files, freezing, in_place, load_quantized, patch, quantize
+from paddle_ext.models.hub import local_path
+from paddle_ext.models.kinds import Kind, quantized_class
+from paddle_ext.models.patterns import Patterns
+from paddle_ext.models.pretrained import TRAINED
+from paddle_ext.models.report import Report, warn
+from paddle_ext.models.tuning import read_pair, why_not_adaptable
+from paddle_ext.models.walk import choose_linear_layers, join, layer_at, layers_of_kind
+from paddle_ext.paddleformers.building import empty_model, require_paddleformers
+from paddle_ext.paddleformers.filling import Source, fill
+
+
+def _refuse_their_quantized(file: Checkpoint) -> None:
+    """Such a file does not say what its bytes mean."""
+    is_ours = file.metadata.get("format", "").startswith("paddle_ext.")
+    if not is_ours and any(key.endswith((".quant_weight", ".lora_a")) for key in file.specs):
+        raise ValueError(
+            f"{file.path} has quantized layers or adapters, and no description of them. If it is a "
+            "Trainer's checkpoint, resume from it and call save_pretrained. If PaddleFormers "
+            "quantized it, load it with PaddleFormers and call paddle_ext.patch"
+        )
+
+
+def _layers_to_quantize(model: Layer, include: Patterns, exclude: Patterns) -> list[str]:
+    owners, report = Counter(map(id, model.state_dict().values())), Report()
+    chosen = [
+        name
+        for name, layer in choose_linear_layers(
+            "from_pretrained", model, include, exclude, report
+        ).items()
+        if not in_place.why_unchangeable(layer) and owners[id(layer.weight)] == 1
+    ]
+    if not chosen:
+        warn(f"from_pretrained quantized nothing: {report}")
+    return chosen
+
+
+def _load_with_adapters(model: Layer, file: Checkpoint) -> None:
+    for name in files.described_layers(file, "adapters"):
+        if reason := why_not_adaptable(layer := layer_at(model, name)):
+            raise ValueError(f"{file.path} has an adapter for {name}, which cannot be ({reason})")
+        _, up = read_pair(file, join(name, "lora_a"), join(name, "lora_b"), False)
+        in_place.become_adapted(layer, len(up), None, 0.0)
+    load_quantized(model, file.path)
+    freezing.freeze_all_but_adapters(model)
+    trained = set(json.loads(file.metadata.get(TRAINED, "[]")))
+    for name, tensor in model.state_dict().items():
+        if name in trained and isinstance(tensor, compat.Parameter):
+            tensor.trainable = True
+
+
+def from_pretrained(
+    name_or_folder: PathLike,
+    algo: str | None = None,
+    group_size: int = -1,
+    *,
+    include: Patterns = "*",
+    exclude: Patterns = (),
+    zero_point: bool = False,
+    calibration: Iterable[Any] | None = None,
+    grad_precision: str | None = None,
+    dtype: Any = None,
+    model_class: Any = None,
+    progress: bool = True,
+    **config: Any,
+) -> Layer:
+    """A PaddleFormers model, patched, and with `algo` quantized one layer at a time.
+
+    The folder, or the hub's model, holds float weights, GPTQ, AWQ or compressed-tensors, or what
+    `save_pretrained` or the `quantize` command wrote. The options up to `grad_precision` are those
+    of `quantize`; `calibration` needs the whole float model in memory. `dtype` is by default the
+    config's on a GPU, and float32 on the CPU. `model_class` is by default `AutoModelForCausalLM`.
+    Any other option sets that attribute of the config.
+    """
+    if algo is not None:
+        cls = quantized_class(algo, group_size)
+        format_named(algo, zero_point=zero_point).check_grad_precision(grad_precision)
+    elif group_size != -1 or zero_point or calibration is not None or include != "*" or exclude:
+        raise ValueError(
+            "algo is None; group_size, zero_point, calibration, include and exclude need one"
+        )
+    require_paddleformers()
+    folder = local_path(name_or_folder)
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"{folder} has no config.json; it must be a model's folder")
+    index = folder / "model.safetensors.index.json"  # An optimizer's may lie beside it.
+    _refuse_their_quantized(file := Checkpoint(index if index.exists() else folder))
+    source, has_adapters = Source(file), "adapters" in file.metadata
+    if algo is not None and source.layers:
+        raise ValueError(f"algo is {algo!r}; it must be None, as {folder} is already quantized")
+
+    model = empty_model(folder, model_class, dtype, config)
+    model.config.name_or_path = name_or_folder
+    if source.is_converted and model.config.tensor_model_parallel_size > 1:
+        raise ValueError(
+            f"{folder} has fused layers that were made for one rank; tensor parallelism needs a "
+            "checkpoint with Hugging Face's layers"
+        )
+    is_deferred, quantizers = has_adapters or calibration is not None, {}
+    if algo is not None and not is_deferred:
+        pack = functools.partial(
+            cls.from_weight, bias=None, algo=algo, group_size=group_size, zero_point=zero_point
+        )
+        quantizers = dict.fromkeys(_layers_to_quantize(model, include, exclude), pack)
+    patch(model)
+    if has_adapters:
+        _load_with_adapters(model, file)
+    else:
+        fill(model, source, quantizers, progress)
+    if algo is not None and is_deferred:
+        options: dict[str, Any] = {"calibration": calibration, "zero_point": zero_point}
+        quantize(
+            model, algo, group_size, include=include, exclude=exclude, progress=progress, **options
+        )
+    for layer in layers_of_kind(model, Kind.QUANTIZED).values():
+        format_named(layer.algo).check_grad_precision(grad_precision)
+        layer.grad_precision = grad_precision
+    return model

@@ -1,0 +1,116 @@
+"""Small checkpoints with Hugging Face's names and layouts, and PaddleFormers' own loader."""
+
+import json
+
+import numpy as np
+import paddle
+from safetensors.numpy import save_file
+
+HIDDEN, INNER, HEAD, VOCABULARY = 128, 256, 32, 96
+COMMON = {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": VOCABULARY}
+COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": HEAD}
+COMMON |= {"num_hidden_layers": 2, "max_position_embeddings": 64, "rms_norm_eps": 1e-5}
+COMMON |= {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "torch_dtype": "float32"}
+COMMON |= {"rope_theta": 10000.0, "tie_word_embeddings": False}
+MOE = {"moe_num_experts": 4, "moe_k": 2, "moe_intermediate_size": 64, "moe_num_shared_experts": 1}
+MOE |= {"moe_layer_start_index": 1, "num_nextn_predict_layers": 0, "moe_group": "dummy"}
+CONFIGS = {
+    "llama": {"architectures": ["LlamaForCausalLM"]},
+    "ernie4_5": {"architectures": ["Ernie4_5ForCausalLM"], "tie_word_embeddings": True},
+    "phi3": {"architectures": ["Phi3ForCausalLM"], "original_max_position_embeddings": 64},
+    "gemma3_text": {"architectures": ["Gemma3ForCausalLM"], "tie_word_embeddings": True},
+    "ernie4_5_moe": {"architectures": ["Ernie4_5_MoeForCausalLM"], **MOE},
+}
+DENSE = list(CONFIGS)[:-1]
+IDS = np.random.default_rng(0).integers(3, VOCABULARY, (2, 12))
+
+
+def _mlp(prefix, inner):
+    shapes = {"gate": (inner, HIDDEN), "up": (inner, HIDDEN), "down": (HIDDEN, inner)}
+    return {f"{prefix}.{name}_proj.weight": shape for name, shape in shapes.items()}
+
+
+def _block(name, index):
+    sizes = {"qkv": 8} if name == "phi3" else {"q": 4, "k": 2, "v": 2}
+    shapes = {f"self_attn.{key}_proj.weight": (n * HEAD, HIDDEN) for key, n in sizes.items()}
+    shapes["self_attn.o_proj.weight"] = (HIDDEN, 4 * HEAD)
+    norms = ["input", "post_attention"]
+    if name == "gemma3_text":
+        norms += ["pre_feedforward", "post_feedforward"]
+        shapes |= {f"self_attn.{key}_norm.weight": (HEAD,) for key in "qk"}
+    shapes |= {f"{key}_layernorm.weight": (HIDDEN,) for key in norms}
+    if name == "phi3":
+        shapes["mlp.gate_up_proj.weight"] = (2 * INNER, HIDDEN)
+        return shapes | {"mlp.down_proj.weight": (HIDDEN, INNER)}
+    if name != "ernie4_5_moe" or index == 0:
+        return shapes | _mlp("mlp", INNER)
+    for expert in ["shared_experts", *(f"experts.{e}" for e in range(4))]:
+        shapes |= _mlp(f"mlp.{expert}", 64)
+    return shapes | {
+        "mlp.gate.weight": (4, HIDDEN),
+        "mlp.moe_statics.e_score_correction_bias": (1, 4),
+    }
+
+
+def write(name, folder, **changes):
+    config = COMMON | {"model_type": name} | CONFIGS[name] | changes
+    shapes = {
+        "model.embed_tokens.weight": (config["vocab_size"], HIDDEN),
+        "model.norm.weight": (HIDDEN,),
+    }
+    if not config["tie_word_embeddings"]:
+        shapes["lm_head.weight"] = (config["vocab_size"], HIDDEN)
+    for index in range(config["num_hidden_layers"]):
+        shapes |= {f"model.layers.{index}.{k}": shape for k, shape in _block(name, index).items()}
+    rng, centre = np.random.default_rng(1), 0 if name == "gemma3_text" else 1
+    tensors = {
+        key: rng.normal(*((centre, 0.2) if len(shape) == 1 else (0, 0.08)), shape).astype("float32")
+        for key, shape in shapes.items()
+    }
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def theirs(folder):
+    """The model in PaddleFormers' own layers, by its own loader."""
+    from paddleformers.transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(str(folder))
+    config.fuse_rms_norm = False  # That kernel is for GPUs.
+    return AutoModelForCausalLM.from_pretrained(
+        str(folder), config=config, dtype="float32", convert_from_hf=True
+    )
+
+
+def _route_in_plain_ops(block, x):
+    """ERNIE's routing kernels are for GPUs. This calls the same layers."""
+    scores = paddle.nn.functional.softmax(x @ block.gate.weight)
+    out = block.shared_experts(x)
+    for index, expert in enumerate(block.experts):
+        out = out + expert(x) * scores[..., index, None]
+    return out, None, None, None
+
+
+def logits(model):
+    for layer in model.sublayers():
+        if type(layer).__name__ == "Ernie4_5_MoeSparseMoeBlock":
+            type(layer).forward = _route_in_plain_ops
+    model.eval()
+    return model(paddle.to_tensor(IDS), return_dict=True).logits
+
+
+def gradients(model):
+    model.clear_gradients()
+    out = logits(model)
+    out.backward(paddle.to_tensor(np.random.default_rng(2).normal(size=out.shape), "float32"))
+    return {n: p.grad.numpy() for n, p in model.named_parameters() if p.grad is not None}
+
+
+def assert_same_state(model, other):
+    found, expected = model.state_dict(), other.state_dict()
+    assert found.keys() == expected.keys()
+    for name, tensor in found.items():
+        assert tensor.dtype == expected[name].dtype, name
+        np.testing.assert_array_equal(tensor.numpy(), expected[name].numpy(), name)
