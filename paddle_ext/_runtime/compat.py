@@ -14,7 +14,7 @@ import gc
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import paddle
@@ -139,6 +139,17 @@ def traceable(function: _Function) -> _Function:
 def into_traced_graph(tensor: Tensor) -> Tensor | None:
     """What stands for an eager tensor in the graph that `to_static` is building; else None."""
     return _convert_into_variable(tensor) if in_to_static_mode() else None
+
+
+@contextlib.contextmanager
+def without_to_static() -> Iterator[None]:
+    """Functions that `to_static` has wrapped run eagerly."""
+    was_on = program_translator.ProgramTranslator().enable_to_static
+    paddle.jit.enable_to_static(False)
+    try:
+        yield
+    finally:
+        paddle.jit.enable_to_static(was_on)
 
 
 def _is_static_function(value: object) -> bool:

@@ -58,6 +58,18 @@ class WeightOnlyFormat(Format):
         codes = codes if self.bits == 8 else codes[0::2] | codes[1::2] << 4
         return codes.view("int8").reshape(n * self.bits // 8, k)
 
+    def from_levels(
+        self, levels: Array, scales: Array, zero_points: Array, group_size: int, half: str
+    ) -> dict[str, Array]:
+        """The format's tensors, from unpadded levels [K, N], and scales and zeros [groups, N]."""
+        (k, n), (padded_k, padded_n) = levels.shape, self.padded_sizes(*levels.shape)
+        layout, columns = self.layout(padded_k, padded_n, group_size, half), (0, padded_n - n)
+        arrays = {"quant_weight": self.pack_levels(np.pad(levels, [(0, padded_k - k), columns]))}
+        for key, array in zip(list(layout)[1:], (scales, zero_points), strict=False):
+            shape, dtype = layout[key]
+            arrays[key] = np.pad(array.astype(dtype), [(0, 0), columns]).reshape(shape)
+        return arrays
+
     def pack(self, matrix: Tensor, group_size: int = -1) -> Weight:
         return Quantized(*quant.weight_quantize(matrix, self.algo, None, group_size))
 

@@ -13,7 +13,7 @@ import numpy as np
 from paddle_ext import nn
 from paddle_ext._runtime.arrays import BFLOAT16, Array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, Spec
-from paddle_ext.formats import INT4, INT8, Layout, half_for
+from paddle_ext.formats import INT4, INT8, Layout, format_of, half_for
 from paddle_ext.models import files, layouts
 from paddle_ext.models.kinds import quantized_class
 from paddle_ext.models.published_formats import PublishedFormat, published_format
@@ -101,11 +101,6 @@ class _Grouping(NamedTuple):
     zero_points: Array | None
 
 
-def _padded(matrix: Array, shape: list[int]) -> Array:
-    widths = [(0, size - have) for size, have in zip(shape, matrix.shape, strict=True)]
-    return np.pad(matrix, widths) if any(width for _, width in widths) else matrix
-
-
 class _Published(PackedLayers):
     def __init__(self, source: PublishedFormat) -> None:
         self.file, self.source, self.described = source.file, source, {}
@@ -162,19 +157,13 @@ class _Published(PackedLayers):
         )
 
     def arrays(self, name: str) -> dict[str, Array]:
-        sizes, grouping, layout = self.source.sizes(name), self._grouping(name), self.layout(name)
-        kind, codes = INT4 if sizes.bits == 4 else INT8, self.source.codes(name, sizes)
-        levels = (codes - np.uint8(1 << sizes.bits - 1)).view("int8")
-        arrays = {}
-        if grouping.permutation is not None:
-            levels, arrays["permutation"] = levels[grouping.permutation], grouping.permutation
-        padded = list(kind.padded_sizes(sizes.k, sizes.n))
-        arrays["quant_weight"] = kind.pack_levels(_padded(levels, padded))
-        for key, array in [(kind.scale, grouping.scales), ("zero_point", grouping.zero_points)]:
-            if array is not None:
-                shape, dtype = layout[key]
-                arrays[key] = _padded(array.astype(dtype), [len(array), shape[-1]]).reshape(shape)
-        return arrays
+        sizes, grouping = self.source.sizes(name), self._grouping(name)
+        size, order, scales, zeros = grouping
+        kind: Any = format_of(self.described[name]["algo"], self.described[name])
+        levels = (self.source.codes(name, sizes) - np.uint8(1 << sizes.bits - 1)).view("int8")
+        levels = levels if order is None else levels[order]
+        arrays = kind.from_levels(levels, scales, zeros, size, self._halves[name])
+        return arrays if order is None else arrays | {"permutation": order}
 
     def _keys(self, name: str) -> list[str]:
         return [key for key in self.source.keys if join(name, key) in self.file.specs]

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from paddle.nn import Layer
 from tqdm import tqdm
 
+from paddle_ext import nn
 from paddle_ext._runtime import compat
+from paddle_ext._runtime.compat import Tensor
 from paddle_ext.formats import format_named
 from paddle_ext.models import in_place
+from paddle_ext.models.calibrating import calibrate
+from paddle_ext.models.fitting import Fit, fit
+from paddle_ext.models.forwards import listed_batches
+from paddle_ext.models.hessians import Statistics
 from paddle_ext.models.kinds import Kind, kind_of, matrix_of, quantized_class
 from paddle_ext.models.patterns import Patterns
 from paddle_ext.models.report import Report, describe_format, warn
@@ -43,6 +51,26 @@ def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) 
     return chosen
 
 
+def _calibrated(
+    model: Layer,
+    layers: dict[str, Layer],
+    batches: list[Any],
+    rounded: Callable[[str], nn.QuantizedLinear],
+    progress: bool,
+) -> dict[str, Fit]:
+    fits: dict[str, Fit] = {}
+
+    def solve(name: str, statistics: Statistics, note: str | None) -> Tensor:
+        bar.update(name not in fits)
+        fits[name] = found = fit(matrix_of(layers[name]), statistics, rounded(name))
+        found.notes.extend([note] if note and found.error else [])
+        return found.layer.dequantized()
+
+    with tqdm(None, "calibrating", len(layers), disable=not progress, unit=" layers") as bar:
+        calibrate(model, layers, batches, solve)
+    return fits
+
+
 def quantize(
     model: Layer,
     algo: str = "weight_only_int8",
@@ -53,21 +81,39 @@ def quantize(
     progress: bool = True,
     grad_precision: str | None = None,
     zero_point: bool = False,
+    calibration: Iterable[Any] | None = None,
 ) -> Report:
     """Turn Linear layers into the quantized layer for `algo`, in place.
 
     Each float weight is let go before the next layer is touched. `include` and `exclude` are
     shell-style patterns for a layer's name or its last parts, such as "lm_head" or "layers.0.*".
     `grad_precision="fp8"` gives the chosen layers an 8-bit gradient, also those that are already
-    quantized to `algo`.
+    quantized to `algo`. `zero_point` gives int8 and int4 a zero point beside each scale.
+
+    With `calibration`, the model runs on those batches, and each layer gets the codes that best
+    keep its outputs (docs/accuracy.md). A batch is passed as `model(batch)`, a tuple or list as
+    `*batch`, and a dict as `**batch`. No layer changes until all are done.
     """
     cls, report = quantized_class(algo, group_size), Report()
     wanted = describe_format(algo, group_size, ["zero_point"] if zero_point else [])
     format_named(algo, zero_point=zero_point).check_grad_precision(grad_precision)
     chosen = _choose(model, include, exclude, report)
+
+    def rounded(name: str) -> nn.QuantizedLinear:
+        weight = matrix_of(chosen[name])
+        try:
+            return cls.from_weight(weight, None, algo, group_size, zero_point=zero_point)
+        except ValueError as error:
+            raise ValueError(f"{join(name, 'weight')}: {error}") from None
+
+    floats = {name: layer for name, layer in chosen.items() if kind_of(layer) is Kind.LINEAR}
+    batches = [] if calibration is None else listed_batches(calibration)
+    fits = _calibrated(model, floats, batches, rounded, progress) if batches and floats else {}
+    report.errors = {name: each.error for name, each in fits.items() if each.error}
+    report.notes = {name: "; ".join(each.notes) for name, each in fits.items() if each.notes}
     prepare_to_change(model)
     otherwise: dict[str, str] = {}
-    for name, layer in tqdm(chosen.items(), "quantizing", disable=not progress):
+    for name, layer in tqdm(chosen.items(), "quantizing", disable=not progress or bool(fits)):
         if kind_of(layer) is Kind.QUANTIZED:
             found = describe_format(layer.algo, layer.group_size, layer.packed())
             report.skipped[name] = f"it is already {found}"
@@ -75,13 +121,7 @@ def quantize(
             if found == wanted and grad_precision:
                 layer.grad_precision = grad_precision
             continue
-        try:
-            in_place.become_quantized(
-                layer,
-                cls.from_weight(matrix_of(layer), None, algo, group_size, zero_point=zero_point),
-            )
-        except ValueError as error:
-            raise ValueError(f"{join(name, 'weight')}: {error}") from None
+        in_place.become_quantized(layer, fits[name].layer if fits else rounded(name))
         layer.grad_precision = grad_precision
         report.replaced[name] = wanted
     if otherwise:

@@ -9,9 +9,17 @@ from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 _PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 _LISTED = 4  # Any more layers that were skipped for one reason share a line.
+
+
+class OutputError(NamedTuple):
+    """What quantizing one layer changes in its outputs on the batches, as a share of their norm."""
+
+    calibrated: float
+    uncalibrated: float
 
 
 @dataclass
@@ -20,10 +28,21 @@ class Report:
 
     replaced: dict[str, str] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
+    errors: dict[str, OutputError] = field(default_factory=dict)
+    """Of the layers that calibration has measured."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """Where calibration had too little to go on, or took another way."""
+
+    def _line(self, name: str) -> str:
+        parts = [self.replaced[name]]
+        if error := self.errors.get(name):
+            parts.append("output error {:.2%} ({:.2%} without calibration)".format(*error))
+        parts += [self.notes[name]] if name in self.notes else []
+        return f"  {name or '(the model)'}: {'; '.join(parts)}"
 
     def __str__(self) -> str:
         lines = [f"{len(self.replaced)} layers replaced, {len(self.skipped)} skipped"]
-        lines += [f"  {name or '(the model)'}: {what}" for name, what in self.replaced.items()]
+        lines += map(self._line, self.replaced)
         by_reason = defaultdict(list)
         for name, why in self.skipped.items():
             by_reason[why].append(name or "(the model)")

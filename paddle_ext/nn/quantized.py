@@ -23,7 +23,7 @@ EXTRAS = ("zero_point", "permutation")
 """The tensors that an int8 or int4 layer may have beyond Paddle's format."""
 
 
-def _padded_halves(weight: Tensor, k: int, n: int) -> Tensor:
+def padded_halves(weight: Tensor, k: int, n: int) -> Tensor:
     """A float matrix as the encoders take it: 16-bit, and padded with zeros to [k, n]."""
     (rows, columns), half = weight.shape, half_for(dtype_name(weight))
     if (rows, columns) != (k, n):  # Not every device can pad 16-bit floats.
@@ -127,7 +127,7 @@ class QuantizedLinear(compat.PackedLayer):
         kind = format_named(algo, cls.ALGOS, zero_point=zero_point)
         in_features, out_features = weight.shape
         kind.check_grad_precision(grad_precision)
-        halves = _padded_halves(weight.detach(), *kind.padded_sizes(in_features, out_features))
+        halves = padded_halves(weight.detach(), *kind.padded_sizes(in_features, out_features))
         packed = kind.pack(halves, group_size)._asdict()
         if not np.isfinite(to_array(packed[kind.scale])).all():
             raise ValueError("the weight holds NaN or Inf; it must be finite")
