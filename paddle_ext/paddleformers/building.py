@@ -51,9 +51,14 @@ def empty_model(folder: Path, model_class: Any, dtype: Any, settings: dict[str, 
     from paddleformers.transformers import AutoModelForCausalLM
     from paddleformers.transformers.model_utils import no_init_weights
 
-    config = _config(folder, dtype, settings)
-    with no_init_weights(), paddle.LazyGuard():
-        model = (model_class or AutoModelForCausalLM).from_config(config, dtype=config.dtype)
+    try:
+        config = _config(folder, dtype, settings)
+        if not config.architectures and model_class is None:
+            raise ValueError(f"the config in {folder} names no architectures; give model_class")
+        with no_init_weights(), paddle.LazyGuard():
+            model = (model_class or AutoModelForCausalLM).from_config(config, dtype=config.dtype)
+    except ImportError as error:
+        raise SetupError(f"PaddleFormers cannot build the model in {folder}: {error}") from error
     if model.can_generate() and (folder / "generation_config.json").is_file():
         model.generation_config = GenerationConfig.from_pretrained(str(folder))
     return model

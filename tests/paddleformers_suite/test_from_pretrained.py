@@ -130,7 +130,7 @@ def as_words(fields, order=range(8)):
 
 
 def publish(source, folder, method, order_of):
-    """Writes a GPTQ or AWQ folder of random codes, and beside it the same weights in float."""
+    """Writes a published folder of random codes, and beside it the same weights in float."""
     rng, packed, floats = np.random.default_rng(3), {}, load_file(source / "model.safetensors")
     for key, weight in dict(floats).items():
         if not key.endswith("proj.weight"):
@@ -140,17 +140,27 @@ def publish(source, folder, method, order_of):
         codes, zeros = rng.integers(0, 16, (k, n)), rng.integers(6, 10, (k // 64, n))
         zeros[:] = 8 if name.endswith("k_proj") else zeros
         scales = (2.0 ** rng.integers(-7, -5, zeros.shape)).astype("float16")
-        groups = order_of(name, k) // 64
+        groups = order_of(k) // 64
         floats[key] = ((codes - zeros[groups]) * scales[groups]).T.astype("float32", order="C")
         if method == "gptq":
             tensors = {"qweight": as_words(codes.T).T.copy(), "qzeros": as_words(zeros - 1)}
             tensors |= {"g_idx": groups.astype("int32"), "bias": np.zeros(n, "float16")}
+        elif method == "compressed-tensors":
+            tensors = {"weight_packed": as_words(codes.T), "weight_scale": scales.T.copy()}
+            tensors |= {"weight_zero_point": as_words(zeros).T.copy()}
+            tensors |= {"weight_shape": np.array([n, k])}
         else:
             order = [0, 2, 4, 6, 1, 3, 5, 7]
             tensors = {"qweight": as_words(codes, order), "qzeros": as_words(zeros, order)}
-        packed |= {f"{name}.{key}": array for key, array in (tensors | {"scales": scales}).items()}
+        tensors |= {} if "weight_scale" in tensors else {"scales": scales}
+        packed |= {f"{name}.{key}": array for key, array in tensors.items()}
     config = json.loads((source / "config.json").read_text())
     described = {"quant_method": method, "bits": 4, "group_size": 64, "sym": False}
+    if method == "compressed-tensors":
+        weights = {"num_bits": 4, "group_size": 64, "strategy": "group", "symmetric": False}
+        group = {"targets": ["Linear"], "weights": weights | {"type": "int"}}
+        described = {"quant_method": method, "format": "pack-quantized", "ignore": ["lm_head"]}
+        described["config_groups"] = {"group_0": group}
     for path, tensors, more in [
         (folder / method, packed, {"quantization_config": described}),
         (folder / "float", floats, {}),
@@ -161,10 +171,15 @@ def publish(source, folder, method, order_of):
 
 
 @pytest.mark.parametrize("name", ["llama", "ernie4_5", "phi3"])
-@pytest.mark.parametrize(("method", "act_order"), [("gptq", False), ("gptq", True), ("awq", False)])
-def test_gptq_and_awq_folders(folders, tmp_path, name, method, act_order):
-    shuffled = lambda _, k: np.random.default_rng(k).permutation(k) if act_order else np.arange(k)  # noqa: E731
-    publish(folders[name], tmp_path, method, shuffled)
+@pytest.mark.parametrize(
+    ("method", "act_order"),
+    [("gptq", False), ("gptq", True), ("awq", False), ("compressed-tensors", False)],
+)
+def test_published_quantized_folders(folders, tmp_path, name, method, act_order):
+    def order_of(k):
+        return np.random.default_rng(k).permutation(k) if act_order else np.arange(k)
+
+    publish(folders[name], tmp_path, method, order_of)
     model, twin = from_pretrained(tmp_path / method), theirs(tmp_path / "float")
     for key, layer in model.named_sublayers():
         if key.endswith("proj"):
@@ -181,7 +196,7 @@ def test_gptq_and_awq_folders(folders, tmp_path, name, method, act_order):
 
 def test_parts_whose_rows_are_in_different_orders_are_refused(folders, tmp_path):
     rng = np.random.default_rng(0)
-    publish(folders["ernie4_5"], tmp_path, "gptq", lambda _, k: rng.permutation(k))
+    publish(folders["ernie4_5"], tmp_path, "gptq", rng.permutation)
     with pytest.raises(ValueError, match=r"up_gate_proj.weight from .* in different orders"):
         from_pretrained(tmp_path / "gptq")
 
