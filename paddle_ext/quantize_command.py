@@ -92,8 +92,7 @@ def _calibrate(
         raise ValueError(f"{file.path} is already quantized; --calibration needs float weights")
     if not target.parent.is_dir() or target.is_dir():
         raise ValueError(f"OUT is {target}; it must name a file in a folder that exists")
-    if target.exists() and any(path.samefile(target) for path in [file.path, *file.shards]):
-        raise ValueError(f"{target} is part of the input; the output must be another file")
+    folders.refuse_to_replace(file, target)
     batches = token_windows(calibration, file.path.parent, windows, window_size)
     print(f"Calibrating on {len(batches)} windows of {batches[0].shape[1]} tokens.")
     model = from_pretrained(file.path.parent)

@@ -144,7 +144,12 @@ def test_two_ranks_give_the_results_of_one(x, tmp_path, monkeypatch):
 
 def check_what_ranks_share(model, rank):
     paddle.seed(rank)
+    x = paddle.to_tensor(normal(8, 64))
+    model[0].mp_async_allreduce = True
+    assert "overlaps its product" in patch(model).skipped["0"]
+    exact = x @ model[0].weight + model[0].bias
     quantize(model)
+    assert_near(model[0](x), exact, BFLOAT16_STEPS)
     paddle_ext.add_lora(model)
     total = model[0].lora_a.detach().clone()
     paddle.distributed.all_reduce(total)

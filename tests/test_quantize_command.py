@@ -4,7 +4,6 @@ import importlib.util
 import json
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -35,7 +34,7 @@ def source(tmp_path, monkeypatch):
             raise OSError("404 from the stand-in\nwith more lines")
         return folder
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "snapshot_download", download)
     monkeypatch.chdir(tmp_path)
     return folder
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from paddle_ext.fastdeploy.experts import SHUFFLED, key_of, shuffled_prefixes
 from paddle_ext.formats import INT2, format_named, half_for
 from paddle_ext.formats.base import CHUNK
 from paddle_ext.formats.experts import EXPERT_ALGOS, LAYERS, encode_experts
-from paddle_ext.models import files, layouts
+from paddle_ext.models import files, folders, layouts
 from paddle_ext.models.patterns import Patterns, named_by
 
 _EXPERT_LAYER = re.compile(r"(.*\.experts)\.(\d+)\.(up_gate|gate|up|down)_proj")
@@ -78,8 +77,7 @@ def quantize_experts(
     kind, file = format_named(algo, EXPERT_ALGOS), Checkpoint(source)
     if layout not in (None, "KN", "NK"):
         raise ValueError(f"layout is {layout!r}; it must be 'KN' or 'NK'")
-    if os.path.exists(target) and any(path.samefile(target) for path in [file.path, *file.shards]):
-        raise ValueError(f"{target} is part of the input; the output must be another file")
+    folders.refuse_to_replace(file, target)
     experts = _find_experts(file, include, exclude)
     replaced = {name for layers in experts.values() for name in layers}
     layout = layouts.choose_layout(file, replaced, layout)

@@ -4,16 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from paddle_ext.checkpoint import parse_object
+from paddle_ext.checkpoint import Checkpoint, PathLike, parse_object
 from paddle_ext.models.atomic import replacing
 
 
 def read_json(path: Path) -> dict[str, Any]:
     return parse_object(path.read_bytes(), str(path))
+
+
+def refuse_to_replace(source: Checkpoint, target: PathLike) -> None:
+    if os.path.exists(target) and any(p.samefile(target) for p in [source.path, *source.shards]):
+        raise ValueError(f"{target} is part of the input; the output must be another file")
 
 
 @contextlib.contextmanager

@@ -10,11 +10,14 @@ import functools
 import inspect
 from typing import Any, ClassVar
 
+import numpy as np
 import paddle
 from paddle.nn import Layer
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
+from paddle_ext._runtime.arrays import Array, for_paddle, to_tensor
+from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.models import roles
 from paddle_ext.models.kinds import KNOWN, PATCH_TARGETS, Kind, Role, is_transposed, known, role_of
@@ -138,6 +141,15 @@ def why_no_adapter(layer: Layer) -> str | None:
 def weight_names(layer: Layer) -> list[str]:
     """The tensors in which a float or quantized layer stores its weight."""
     return list(layer.packed()) if isinstance(layer, nn.QuantizedLinear) else ["weight"]
+
+
+def set_values(tensor: Tensor, values: Array) -> None:
+    """Also for a parameter that was made under LazyGuard."""
+    values = np.asarray(values, dtype_name(tensor), order="C")
+    if compat.has_values(tensor):
+        tensor.set_value(for_paddle(values))
+    else:
+        compat.give_values(tensor, to_tensor(values, compat.place_of(tensor)))
 
 
 def become_quantized(layer: Layer, quantized: nn.QuantizedLinear) -> None:

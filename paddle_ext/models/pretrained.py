@@ -18,7 +18,7 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.models import files, folders, roles
 from paddle_ext.models.kinds import Kind, kind_of
 from paddle_ext.models.quantized_files import describe_model
-from paddle_ext.models.walk import named_layers
+from paddle_ext.models.walk import distinct_tensors, named_layers
 
 WEIGHTS = "model.safetensors"
 TRAINED = "trained"
@@ -57,13 +57,11 @@ def _configs(model: Layer) -> dict[str, bytes]:
 
 def save_weights(model: Layer, path: PathLike, tensors: dict[str, Any] | None = None) -> None:
     """As `save_quantized`, with a tied tensor only once. `tensors` stand in for the model's."""
-    state, metadata = model.state_dict(), describe_model(model)
-    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
+    metadata = describe_model(model)
     if "adapters" in metadata:
         trained = [name for name, p in model.named_parameters() if not p.stop_gradient]
         metadata[TRAINED] = json.dumps(trained)
-    once = {name: tensor for name, tensor in state.items() if first_names[id(tensor)] == name}
-    files.save(path, once | (tensors or {}), metadata)
+    files.save(path, distinct_tensors(model) | (tensors or {}), metadata)
 
 
 def save_pretrained(model: Layer, folder: PathLike) -> None:

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import Array, for_paddle, to_array
+from paddle_ext._runtime.arrays import Array, to_array
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.checkpoint import Checkpoint, Spec
 from paddle_ext.models import files, freezing, in_place
 from paddle_ext.models.kinds import LINEAR_KINDS, Kind, features_of, kind_of
@@ -170,8 +169,8 @@ def install(model: Layer, tuning: Tuning, path: Path) -> None:
         layer = layers[name]
         if kind_of(layer) is not Kind.ADAPTED:
             in_place.become_adapted(layer, adapter.rank, None, 0.0)
-        for tensor, array in [(layer.lora_a, adapter.down), (layer.lora_b, adapter.up)]:
-            tensor.set_value(for_paddle(array.astype(dtype_name(tensor), order="C")))
+        in_place.set_values(layer.lora_a, adapter.down)
+        in_place.set_values(layer.lora_b, adapter.up)
         layer.scaling = adapter.scaling
     if is_new:
         freezing.freeze_all_but_adapters(model)

@@ -7,6 +7,7 @@ from collections import defaultdict
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
+from paddle_ext._runtime.compat import Tensor
 from paddle_ext.models import qlora
 from paddle_ext.models.kinds import (
     LINEAR_KINDS,
@@ -30,6 +31,13 @@ def named_layers(model: Layer) -> list[tuple[str, Layer]]:
 
 def layers_of_kind(model: Layer, kind: Kind) -> dict[str, Layer]:
     return {name: layer for name, layer in named_layers(model) if kind_of(layer) is kind}
+
+
+def distinct_tensors(model: Layer) -> dict[str, Tensor]:
+    """The model's state, with a tied tensor under its first name alone."""
+    state = model.state_dict()
+    first = {id(tensor): name for name, tensor in reversed(state.items())}
+    return {name: tensor for name, tensor in state.items() if first[id(tensor)] == name}
 
 
 def join(prefix: str, name: str) -> str:

@@ -11,7 +11,7 @@ from tqdm import tqdm
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import Array, for_paddle, to_array, to_tensor
+from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.checkpoint import Checkpoint
@@ -19,9 +19,9 @@ from paddle_ext.models import in_place
 from paddle_ext.models.kinds import Kind, features_of, is_transposed, kind_of
 from paddle_ext.models.packed_layers import packed_layers
 from paddle_ext.models.report import warn
-from paddle_ext.models.walk import layer_at
+from paddle_ext.models.walk import distinct_tensors, layer_at
 from paddle_ext.paddleformers.fusing import Block, fuse
-from paddle_ext.paddleformers.pieces import Piece, distinct_tensors, find_pieces
+from paddle_ext.paddleformers.pieces import Piece, find_pieces
 
 
 class Source:
@@ -121,10 +121,8 @@ def fill(
                     values.T if is_transposed(layer) else values, compat.place_of(tensor)
                 )
                 in_place.become_quantized(layer, quantizers[owner](values))
-            elif compat.has_values(tensor):
-                tensor.set_value(for_paddle(values))
             else:
-                compat.give_values(tensor, to_tensor(values, compat.place_of(tensor)))
+                in_place.set_values(tensor, values)
             del values
         except ValueError as error:
             raise ValueError(f"{name} from {source.file.path}: {error}") from None

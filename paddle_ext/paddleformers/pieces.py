@@ -15,6 +15,7 @@ from paddle.nn import Layer
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.models import roles
+from paddle_ext.models.walk import distinct_tensors
 
 
 class Piece(NamedTuple):
@@ -24,14 +25,6 @@ class Piece(NamedTuple):
     taken: tuple[slice, ...]
     axes: list[int]
     to: tuple[slice, ...]
-
-
-def distinct_tensors(model: Layer) -> dict[str, Tensor]:
-    """The model's state, with a tied tensor under its first name alone."""
-    first = {id(tensor): name for name, tensor in reversed(model.state_dict().items())}
-    return {
-        name: tensor for name, tensor in model.state_dict().items() if first[id(tensor)] == name
-    }
 
 
 def _shards(tensor: Tensor) -> tuple[list[int], list[list[int]], list[int]]:

@@ -81,6 +81,14 @@ def test_a_head_that_merging_has_untied_stays_so(folders, tmp_path):
     np.testing.assert_array_equal(logits(from_pretrained(tmp_path)), logits(model))
 
 
+def test_a_merged_model_saves_as_a_standard_checkpoint(folders, tmp_path):
+    adapt(model := from_pretrained(folders["ernie4_5"], *INT4), alpha=1)
+    merge_lora(model)
+    model.save_pretrained(str(tmp_path))
+    assert "model.layers.1.self_attn.q_proj.weight" in Checkpoint(tmp_path).specs
+    assert_near(logits(theirs(tmp_path)), logits(model))
+
+
 def test_the_models_own_save_pretrained(folders, tmp_path):
     model, untouched = theirs(folders["llama"]), theirs(folders["llama"])
     quantize(model.model)

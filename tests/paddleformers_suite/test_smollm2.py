@@ -66,6 +66,14 @@ def test_the_example(downloaded, tmp_path, capsys, monkeypatch):
     )
 
 
+def test_the_docs_snippet_runs_as_pasted(downloaded, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/paddleformers.md").read_text()
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0], {})
+    assert "Paris" in capsys.readouterr().out
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["adapter", "tuned"]
+
+
 def test_the_command_from_a_name_to_a_folder(downloaded, tmp_path):
     options = ["--folder", "--algo", "weight_only_int4", "--include", "layers.1.*"]
     assert main(["quantize", MODEL, str(tmp_path / "out"), *options]) == 0
