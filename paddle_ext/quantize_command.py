@@ -21,6 +21,7 @@ from paddle_ext.models.kinds import quantized_class
 from paddle_ext.models.packed_layers import packed_layers
 from paddle_ext.models.patterns import matches, singles_out
 from paddle_ext.paddleformers import from_pretrained
+from paddle_ext.paddleformers.building import without_cache
 from paddle_ext.paddleformers.texts import token_windows
 
 WINDOWS, WINDOW_SIZE = 64, 256
@@ -96,8 +97,8 @@ def _calibrate(
     batches = token_windows(calibration, file.path.parent, windows, window_size)
     print(f"Calibrating on {len(batches)} windows of {batches[0].shape[1]} tokens.")
     model = from_pretrained(file.path.parent)
-    options["calibration"] = batches
-    print(quantize(model, algo, group_size, **options))
+    with without_cache(model):
+        print(quantize(model, algo, group_size, calibration=batches, **options))
     pretrained.save_weights(model, target, _narrowed(model, {s.dtype for s in file.specs.values()}))
     print(f"{target.stat().st_size / 2**20:.2f} MiB in {target}")
 

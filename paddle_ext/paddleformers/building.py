@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +44,16 @@ def _config(folder: Path, dtype: Any, settings: dict[str, Any]) -> Any:
     if config.dtype not in _DTYPES:
         raise ValueError(f"dtype is {dtype!r}; it must be {' or '.join(map(repr, _DTYPES))}")
     return config
+
+
+@contextlib.contextmanager
+def without_cache(model: Layer) -> Iterator[None]:
+    """For calibration, in which every batch would otherwise keep its keys and values."""
+    before, model.config.use_cache = model.config.get("use_cache", False), False
+    try:
+        yield
+    finally:
+        model.config.use_cache = before
 
 
 def empty_model(folder: Path, model_class: Any, dtype: Any, settings: dict[str, Any]) -> Layer:

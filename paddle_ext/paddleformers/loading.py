@@ -21,7 +21,7 @@ from paddle_ext.models.pretrained import TRAINED
 from paddle_ext.models.report import Report, warn
 from paddle_ext.models.tuning import read_pair, why_not_adaptable
 from paddle_ext.models.walk import choose_linear_layers, join, layer_at, layers_of_kind
-from paddle_ext.paddleformers.building import empty_model, require_paddleformers
+from paddle_ext.paddleformers.building import empty_model, require_paddleformers, without_cache
 from paddle_ext.paddleformers.filling import Source, fill
 
 
@@ -123,10 +123,11 @@ def from_pretrained(
     else:
         fill(model, source, quantizers, progress)
     if algo is not None and is_deferred:
-        options: dict[str, Any] = {"calibration": calibration, "zero_point": zero_point}
-        quantize(
-            model, algo, group_size, include=include, exclude=exclude, progress=progress, **options
-        )
+        options: dict[str, Any] = {"include": include, "exclude": exclude, "progress": progress}
+        with without_cache(model):
+            quantize(
+                model, algo, group_size, calibration=calibration, zero_point=zero_point, **options
+            )
     for layer in layers_of_kind(model, Kind.QUANTIZED).values():
         format_named(layer.algo).check_grad_precision(grad_precision)
         layer.grad_precision = grad_precision

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 from test_model_tools import adapt, quantize
 from test_models import BFLOAT16_STEPS, assert_near
-from tiny_models import CONFIGS, assert_same_state, logits, theirs, write
+from tiny_models import CONFIGS, IDS, assert_same_state, logits, theirs, write
 
 import paddle_ext
 from paddle_ext import merge_lora, nn
@@ -40,6 +40,16 @@ def test_it_gives_what_loading_and_then_quantizing_gives(folders, name):
     quantize(twin, *INT4, exclude="o_proj")
     assert_same_state(model := from_pretrained(folders[name], *INT4, exclude="o_proj"), twin)
     np.testing.assert_array_equal(logits(model), logits(twin))
+
+
+@pytest.mark.parametrize("name", ["phi3", "gemma3_text"])
+def test_calibration_brings_the_logits_closer(folders, name):
+    exact, options = logits(from_pretrained(folders[name])), {"include": ["*", "lm_head"]}
+    rounded, calibrated = (
+        logits(from_pretrained(folders[name], *INT4, calibration=batches, **options))
+        for batches in (None, [paddle.to_tensor(IDS)])
+    )
+    assert (calibrated - exact).norm() < 0.8 * (rounded - exact).norm()
 
 
 def test_the_options(folders):
