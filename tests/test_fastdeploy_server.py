@@ -68,7 +68,7 @@ else:
     weight = moe.winx_unzip(*packed, "weight_only_int2")
     np.testing.assert_array_equal(weight, ops.winx_unzip(*packed, "weight_only_int2"))
     w = to_tensor(weight.numpy()[0], "cpu")
-    codes, scale = paddle_ext.quant.weight_quantize(w, "weight_only_int4")
+    codes, scale = paddle.nn.quant.weight_quantize(w, "weight_only_int4")
     exact = ops.weight_only_linear(x, codes, None, scale, "int4")
     np.testing.assert_array_equal(weight_only.apply(x, w), exact)
     print("ours", paddle_ext.kernel_calls()["weight_only_linear"])

@@ -77,6 +77,8 @@ def test_an_expert_of_one_rank_stays_out_of_fleets_broadcast(x):
     model[0].weight.no_sync = model[0].weight.is_distributed = True
     for tool in (quantize, adapt, merge_lora):
         tool(model)
+        model(x)
+        assert all(p.dtype == paddle.float32 for p in model.parameters())
         for name, tensor in model.state_dict().items():
             marks = [bool(getattr(tensor, key, False)) for key in ("no_sync", "is_distributed")]
             assert marks == [name.startswith("0")] * 2, name
@@ -126,6 +128,8 @@ def trained(model, tools, rank=0, rows=8):
 
 
 def test_two_ranks_give_the_results_of_one(x, tmp_path, monkeypatch):
+    if not hasattr(paddle.distributed.fleet.DistributedStrategy(), "hybrid_configs"):
+        pytest.skip("this Paddle's Fleet cannot start with the installed protobuf")
     monkeypatch.chdir(tmp_path)
     gloo.run_in_two_processes(__file__, tmp_path)
     ranks = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(2)]

@@ -155,12 +155,12 @@ def set_values(tensor: Tensor, values: Array) -> None:
 def become_quantized(layer: Layer, quantized: nn.QuantizedLinear) -> None:
     """Gives a float or quantized layer the packed weight of `quantized`, and drops its old one."""
     parameters, buffers = compat.own_parameters(layer), compat.own_buffers(layer)
-    roles.inherit_marks(stored_weight(layer), *quantized.packed().values())
+    packed = {n: roles.marked_like(stored_weight(layer), t) for n, t in quantized.packed().items()}
     for name in weight_names(layer):
         buffers.pop(name, None)
         if (old := parameters.pop(name, None)) is not None:
             vars(layer)[TRAINED_AS] = compat.training_options(old)
-    buffers.update(quantized.packed())
+    buffers.update(packed)
     vars(layer).update({name: getattr(quantized, name) for name in quantized.SETTINGS})
     compat.exempt_from_decorate(layer)
     set_class(layer, type(quantized))
@@ -204,7 +204,7 @@ def become_merged(layer: Layer) -> None:
     set_class(layer, nn.Linear if role_of(type(layer)) is Role.PLAIN else BareLinear)
     weight = merged.weight.T.contiguous() if is_transposed(layer) else merged.weight
     layer.weight, layer.bias = compat.as_parameter(weight.detach(), options), merged.bias
-    roles.inherit_marks(stored_weight(base), layer.weight)
+    roles.marked_like(stored_weight(base), layer.weight)
     if (axis := roles.split_axis(layer)) is not None:
         roles.mark_as_shard(layer.weight, axis)
     parameters.update(others)

@@ -13,7 +13,7 @@ from paddle import distributed
 from paddle.nn import Layer
 
 from paddle_ext import nn
-from paddle_ext._runtime import amp
+from paddle_ext._runtime import amp, compat
 from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.models.kinds import Role, is_transposed, role_of
@@ -47,12 +47,14 @@ def mark_as_shard(tensor: Tensor, axis: int) -> None:
     tensor.is_distributed, tensor.split_axis = True, axis
 
 
-def inherit_marks(source: Tensor, *tensors: Tensor) -> None:
-    """For tensors that take the place of `source`, or adapt it, in an expert of one rank, say."""
+def marked_like(source: Tensor, tensor: Tensor) -> Tensor:
+    """For a tensor that replaces or adapts `source`, which may belong to one rank alone."""
     marks = {name: getattr(source, name) for name in _MARKS if getattr(source, name, False)}
-    for tensor in tensors:
-        for name, value in marks.items():
-            setattr(tensor, name, value)
+    if marks and not isinstance(tensor, compat.Parameter):  # Only those keep attributes.
+        tensor = compat.as_parameter(tensor, {"trainable": False})
+    for name, value in marks.items():
+        setattr(tensor, name, value)
+    return tensor
 
 
 def why_out_of_reach(layer: Layer) -> str | None:
@@ -75,7 +77,8 @@ def why_not_faster(layer: Layer) -> str | None:
 def share_adapters(layer: Layer) -> None:
     """Of a tensor-parallel layer's adapters, one is split as its weight is, and one is whole."""
     if (axis := split_axis(layer)) is None:
-        inherit_marks(stored_weight(layer.base), layer.lora_a, layer.lora_b)
+        for adapter in (layer.lora_a, layer.lora_b):
+            marked_like(stored_weight(layer.base), adapter)
         return
     split, whole = (layer.lora_b, layer.lora_a) if axis else (layer.lora_a, layer.lora_b)
     mark_as_shard(split, axis)
