@@ -17,7 +17,7 @@ from paddle_ext.fastdeploy import quantize_experts
 from paddle_ext.formats import INT8, format_named
 from paddle_ext.models import folders, layouts, pretrained, quantize, quantize_checkpoint
 from paddle_ext.models.hub import local_path
-from paddle_ext.models.kinds import quantized_class
+from paddle_ext.models.kinds import ROUTERS, quantized_class
 from paddle_ext.models.packed_layers import packed_layers
 from paddle_ext.models.patterns import matches, singles_out
 from paddle_ext.paddleformers import from_pretrained
@@ -27,7 +27,6 @@ from paddle_ext.paddleformers.texts import token_windows
 WINDOWS, WINDOW_SIZE = 64, 256
 _COPIED = ["generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"]
 _COPIED += ["vocab.*", "merges.txt", "chat_template.*", "*.tiktoken"]
-_HEADS_AND_ROUTERS = ["lm_head", "gate", "router", "shared_expert_gate"]
 _CONFLICTS = {
     "fastdeploy": ("group_size", "zero_point", "folder", "calibration"),
     "calibration": ("layout",),
@@ -60,7 +59,7 @@ def _companions(file: Checkpoint) -> dict[str, Any]:
 
 def _leave_heads_and_routers(file: Checkpoint, options: dict[str, Any]) -> None:
     """As `from_pretrained` does, unless `include` names them."""
-    names = [name for name in layouts.matrices(file) if matches(name, _HEADS_AND_ROUTERS)]
+    names = [name for name in layouts.matrices(file) if matches(name, ["lm_head", *ROUTERS])]
     names = [name for name in names if not singles_out([name], options.get("include", ()))]
     if names and not packed_layers(file):
         options["exclude"] = [*options.get("exclude", ()), *map(glob.escape, names)]

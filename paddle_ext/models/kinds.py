@@ -95,6 +95,9 @@ KNOWN = (
 QUANTIZED_CLASSES = (nn.WeightOnlyLinear, nn.WintxLinear)
 PATCH_TARGETS = (nn.LayerNorm, nn.RMSNorm, nn.ZeroCenteredRMSNorm, nn.Linear)
 
+ROUTERS = ("gate", "router", "shared_expert_gate")
+"""The usual names of the small layers that choose experts, which are best left in float."""
+
 # Paddle's modules whose layers have a weight, and are plainly neither of what we replace.
 _OTHER_MODULES = ("activation", "conv", "loss", "norm", "rnn")
 

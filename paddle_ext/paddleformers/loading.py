@@ -15,8 +15,8 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.formats import format_named
 from paddle_ext.models import files, freezing, in_place, load_quantized, patch, quantize
 from paddle_ext.models.hub import local_path
-from paddle_ext.models.kinds import Kind, quantized_class
-from paddle_ext.models.patterns import Patterns
+from paddle_ext.models.kinds import ROUTERS, Kind, kind_of, quantized_class
+from paddle_ext.models.patterns import LEFT_OUT, Patterns, matches
 from paddle_ext.models.pretrained import TRAINED
 from paddle_ext.models.report import Report, warn
 from paddle_ext.models.tuning import read_pair, why_not_adaptable
@@ -37,16 +37,24 @@ def _refuse_their_quantized(file: Checkpoint) -> None:
 
 
 def _layers_to_quantize(model: Layer, include: Patterns, exclude: Patterns) -> list[str]:
+    """No report is returned, so a layer that unexpectedly stays in float gives a warning."""
     owners, report = Counter(map(id, model.state_dict().values())), Report()
-    chosen = [
-        name
-        for name, layer in choose_linear_layers(
-            "from_pretrained", model, include, exclude, report
-        ).items()
-        if not in_place.why_unchangeable(layer) and owners[id(layer.weight)] == 1
-    ]
-    if not chosen:
-        warn(f"from_pretrained quantized nothing: {report}")
+    layers = choose_linear_layers("from_pretrained", model, include, exclude, report)
+    passed_over = {
+        name: why
+        for name, why in report.skipped.items()
+        if why != LEFT_OUT and not kind_of(layer_at(model, name)) and not matches(name, ROUTERS)
+    }
+    for name, layer in layers.items():
+        if why := in_place.why_unchangeable(layer):
+            passed_over[name] = why
+        elif owners[id(layer.weight)] > 1:
+            passed_over[name] = "its weight is tied to another layer's"
+    chosen = [name for name in layers if name not in passed_over]
+    if passed_over or not chosen:
+        report = Report(skipped=passed_over or report.skipped)
+        lines = str(report).partition("\n")[2]
+        warn(f"from_pretrained quantizes {len(chosen)} layers, and leaves these in float:\n{lines}")
     return chosen
 
 

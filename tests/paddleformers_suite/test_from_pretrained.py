@@ -52,6 +52,13 @@ def test_calibration_brings_the_logits_closer(folders, name):
     assert (calibrated - exact).norm() < 0.8 * (rounded - exact).norm()
 
 
+def test_a_layer_that_cannot_be_packed_is_named(folders):
+    with pytest.warns(UserWarning, match="in float:\n  lm_head: skipped, its weight is tied"):
+        from_pretrained(folders["ernie4_5"], *INT4, include=["*", "lm_head"])
+    with pytest.warns(UserWarning, match="quantizes 0 layers"):
+        from_pretrained(folders["llama"], *INT4, exclude="*")
+
+
 def test_the_options(folders):
     options = {"include": ["*", "lm_head"], "zero_point": True, "grad_precision": "fp8"}
     model = from_pretrained(folders["llama"], *INT4, dtype="float16", use_cache=False, **options)
