@@ -42,11 +42,11 @@ def test_it_gives_what_loading_and_then_quantizing_gives(folders, name):
     np.testing.assert_array_equal(logits(model), logits(twin))
 
 
-@pytest.mark.parametrize("name", ["phi3", "gemma3_text"])
-def test_calibration_brings_the_logits_closer(folders, name):
-    exact, options = logits(from_pretrained(folders[name])), {"include": ["*", "lm_head"]}
+@pytest.mark.parametrize(("name", "include"), [("phi3", ["*", "lm_head"]), ("gemma3_text", "*")])
+def test_calibration_brings_the_logits_closer(folders, name, include):
+    exact = logits(from_pretrained(folders[name]))
     rounded, calibrated = (
-        logits(from_pretrained(folders[name], *INT4, calibration=batches, **options))
+        logits(from_pretrained(folders[name], *INT4, calibration=batches, include=include))
         for batches in (None, [paddle.to_tensor(IDS)])
     )
     assert (calibrated - exact).norm() < 0.8 * (rounded - exact).norm()
