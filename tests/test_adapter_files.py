@@ -93,6 +93,16 @@ def test_each_format_comes_back_into_a_model_without_adapters(x, tmp_path, forma
         assert trainable(fresh) == trainable(model)
 
 
+@pytest.mark.parametrize("format", ["paddle_ext", "paddleformers"])
+def test_the_trained_bias_of_an_adapted_layer_comes_back(x, tmp_path, format):
+    adapt(model := Model(), also_train="up.bias")
+    model.up.bias.set_value(normal(128))
+    save_lora(model, tmp_path / "saved", format=format)
+    load_lora(fresh := Model(), tmp_path / "saved")
+    assert_near(fresh(x), model(x))
+    assert "up.base.bias" in trainable(fresh)
+
+
 def test_what_is_written_for_peft(x, tmp_path):
     adapt(model := Model(), 4, 8, include=["up", "down"], also_train="head.weight")
     model.down.scaling = 0.3
