@@ -206,8 +206,8 @@ def test_a_file_that_does_not_fit_changes_nothing(x, tmp_path):
     refused(r"is cut off in the tensor .*quant_weight")
     save_file({"w": np.ones(1)}, path)
     refused("has format None")
-    save_file({"w": np.ones(1)}, path, {"format": "paddle_ext.quantized", "format_version": "2"})
-    refused("has format version 2")
+    save_file({"w": np.ones(1)}, path, {"format": "paddle_ext.quantized", "format_version": "3"})
+    refused("has format version 3")
 
 
 def test_a_failed_save_keeps_the_old_file(x, tmp_path, monkeypatch):
