@@ -91,6 +91,16 @@ Status SetScales([[maybe_unused]] cublasLtMatmulDesc_t product, const Fp8Operand
 #endif
 }
 
+// cuBLASLt 13.1 rounds k / splits down, and then up to whole tiles. Where the second step adds
+// nothing, its split-K kernels for Hopper leave out the last k % splits terms.
+bool MayDropTerms(const cublasLtMatmulAlgo_t& algo, int64_t k) {
+  int32_t splits = 1;
+  size_t written;
+  cublasLtMatmulAlgoConfigGetAttribute(&algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM, &splits,
+                                       sizeof(splits), &written);
+  return splits > 1 && k % splits != 0 && k / splits % 32 == 0;
+}
+
 // With `onto_out`, the product is added to what out holds, and the bias is left alone.
 Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue,
                 int64_t workspace_bytes = kGemmWorkspaceBytes, const Fp8Operands* fp8 = nullptr) {
@@ -127,8 +137,16 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue,
   RETURN_IF_ERROR(DescribeLimits(&limits, gemm, workspace_bytes));
   cublasLtMatmulHeuristicResult_t best;
   int found = 0;
-  RETURN_IF_ERROR(ToStatus(cublasLtMatmulAlgoGetHeuristic(handle, &product, &b, &a, &out, &out,
-                                                          &limits, 1, &best, &found)));
+  const auto search = [&] {
+    return ToStatus(cublasLtMatmulAlgoGetHeuristic(handle, &product, &b, &a, &out, &out, &limits, 1,
+                                                   &best, &found));
+  };
+  RETURN_IF_ERROR(search());
+  if (found > 0 && MayDropTerms(best.algo, gemm.k)) {
+    RETURN_IF_ERROR(Set(&limits, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                        uint32_t{CUBLASLT_REDUCTION_SCHEME_NONE}));
+    RETURN_IF_ERROR(search());
+  }
   if (found == 0) return {"cuBLASLt has no kernel for matrices of these sizes", true};
 
   return DispatchWide(AccumulatorOf(gemm.dtype), [&](auto type) {
