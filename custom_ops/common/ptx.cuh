@@ -28,6 +28,23 @@ DEVICE void CopyAsync(void* to, const void* from, int valid_bytes) {
   }
 }
 
+// The same for all the bytes or, without a read, for none.
+template <int kBytes>
+DEVICE void CopyAsyncIf(bool valid, void* to, const void* from) {
+#define COPY(level)                                                                        \
+  asm volatile(                                                                            \
+      "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;\n"                                      \
+      "cp.async." level ".shared.global [%0], [%1], %3, skip; }" ::"r"(SharedAddress(to)), \
+      "l"(from), "r"(int{valid}), "n"(kBytes)                                              \
+      : "memory")
+  if constexpr (kBytes == 16) {
+    COPY("cg");
+  } else {
+    COPY("ca");
+  }
+#undef COPY
+}
+
 // The L2 cache policy for data that is read only once: evict first.
 DEVICE uint64_t CachePolicy(bool read_once) {
   uint64_t first, normal;

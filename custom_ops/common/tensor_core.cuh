@@ -60,6 +60,25 @@ DEVICE void Mma(float* c, const uint32_t* a, const uint32_t* b) {
 #undef MMA
 }
 
+// c[16, 8] += a[16, 8] @ b[8, 8] in TF32. A register holds one value: k = t where Mma's holds 2t
+// and 2t + 1, and k = t + 4 where that holds 2t + 8 and 2t + 9.
+DEVICE void MmaTf32(float* c, const uint32_t* a, const uint32_t* b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+DEVICE uint32_t RoundToTf32(float value) {
+  uint32_t rounded;
+#if __CUDA_ARCH__ >= 900  // Only here is it one instruction.
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(rounded) : "f"(value));
+#endif
+  return rounded;
+}
+
 HOST_DEVICE constexpr uint32_t BothHalves(uint32_t half) { return half * 0x10001u; }
 
 // Copies one half of a register to both halves. Written this way it costs no instruction, because

@@ -102,15 +102,27 @@ DEVICE void Wgmma(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b) {
   WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", INPUTS)
   WGMMA(144, 72, "{%72, %73, %74, %75}, %76, 1, 1, 1, 0", INPUTS)
   WGMMA(160, 80, "{%80, %81, %82, %83}, %84, 1, 1, 1, 0", INPUTS)
-  WGMMA(176, 88, "{%88, %89, %90, %91}, %92, 1, 1, 1, 0", INPUTS)
   WGMMA(192, 96, "{%96, %97, %98, %99}, %100, 1, 1, 1, 0", INPUTS)
-  WGMMA(208, 104, "{%104, %105, %106, %107}, %108, 1, 1, 1, 0", INPUTS)
   WGMMA(224, 112, "{%112, %113, %114, %115}, %116, 1, 1, 1, 0", INPUTS)
   WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, 0", INPUTS)
+}
+
+// The same in TF32, where a is [64, 8], laid out as for MmaTf32. Unless it `adds`, c is overwritten.
+template <int kCount>
+DEVICE void WgmmaTf32(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b, bool adds) {
+#define WGMMA_TF32(n, count, rest, flag)                                                         \
+  if constexpr (kCount == count) {                                                               \
+    SM90A_ASM("{ .reg .pred adds; setp.ne.b32 adds, " flag ", 0;\n"                              \
+              "wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 {" REGISTERS_##count "}, " \
+              rest ", adds, 1, 1; }" : OPERANDS_##count(0) : INPUTS, "r"(int{adds}));            \
+  }
+  WGMMA_TF32(96, 48, "{%48, %49, %50, %51}, %52", "%53")
+  WGMMA_TF32(128, 64, "{%64, %65, %66, %67}, %68", "%69")
+  WGMMA_TF32(160, 80, "{%80, %81, %82, %83}, %84", "%85")
 #undef INPUTS
 }
 
-// The same with a in shared memory too. The flags say which operands are MN-major.
+// Wgmma with a in shared memory too. The flags say which operands are MN-major.
 template <typename T, bool kDownA, bool kDownB, int kCount>
 DEVICE void WgmmaShared(float (&c)[kCount], uint64_t a, uint64_t b) {
   constexpr bool kHalf = std::is_same_v<T, Half>;

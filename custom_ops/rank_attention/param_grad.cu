@@ -5,7 +5,7 @@
 // cost nothing. A thread block takes one slice and one tile of [D, C], and gathers rows as it
 // loads. A bucket that lies within a slice is written straight out. One that crosses a cut, which
 // only the first and last of a slice can, leaves partial sums that a second kernel adds in order.
-#include "rank_attention/tile_gemm.cuh"
+#include "rank_attention/engines.cuh"
 
 namespace paddle_ext::rank_attention {
 namespace {
@@ -23,15 +23,18 @@ DEVICE T* PartialOf(const RankParamGrad& grad, const ParamGradPlan& plan, int sl
 }
 
 template <typename Engine>
-__global__ void __launch_bounds__(kTileThreads, kRankBlocksPerSm)
+__global__ void __launch_bounds__(2 * Engine::kRows, Engine::kBlocksPerSm)
     SumSlices(RankParamGrad grad, ParamGradPlan plan) {
   using T = typename Engine::Element;
-  constexpr int kRun = 1024;
+  constexpr int kRun = 512;
   __shared__ RowPair pairs[kRun];
   const int d = grad.d, c = grad.c, tiles_across = CeilDiv(c, Engine::kColumns);
   const int slice = blockIdx.x / int(plan.tiles), tile = blockIdx.x % int(plan.tiles);
-  const int first_row = tile / tiles_across * kRankTileRows;
+  const int first_row = tile / tiles_across * Engine::kRows;
   const int first_column = tile % tiles_across * Engine::kColumns;
+  const auto row_of = [](const void* matrix, int row, int width) {
+    return row < 0 ? nullptr : static_cast<const T*>(matrix) + int64_t{row} * width;
+  };
   LetNextKernelStart();
 
   const int length = SliceLength(grad.table, plan);
@@ -45,14 +48,14 @@ __global__ void __launch_bounds__(kTileThreads, kRankBlocksPerSm)
     Engine engine;
     for (int first = begin; first < end; first += kRun) {
       const int count = min(kRun, end - first);
-      for (int i = threadIdx.x; i < RoundUp(count, kStepDepth<T>); i += kTileThreads) {
+      for (int i = threadIdx.x; i < RoundUp(count, kStepDepth<T>); i += 2 * Engine::kRows) {
         pairs[i] = i < count ? plan.pairs[first + i] : RowPair{-1, -1};
       }
-      Accumulate<false, false>(engine, count, [&](auto& a, auto& b, int depth) {
-        a.Fetch(static_cast<const T*>(grad.features), d, first_row,
-                [&](int k) { return pairs[depth + k].feature; });
-        b.Fetch(static_cast<const T*>(grad.out_grad), c, first_column,
-                [&](int k) { return pairs[depth + k].gradient; });
+      Accumulate<Ring<Engine, false, false>>(engine, count, [&](auto& a, auto& b, int depth) {
+        a.Fetch(d, first_row,
+                [&](int k) { return row_of(grad.features, pairs[depth + k].feature, d); });
+        b.Fetch(c, first_column,
+                [&](int k) { return row_of(grad.out_grad, pairs[depth + k].gradient, c); });
       });
     }
     T* out = begin == bucket_begin && end == bucket_end
@@ -98,9 +101,10 @@ Status Launch(const RankParamGrad& grad, const Queue& queue) {
   Arena arena(queue.workspace);
   const ParamGradPlan plan = Plan(grad, queue.gpu, arena);
   RETURN_IF_ERROR(LaunchIndex(grad, plan, queue));
-  RETURN_IF_ERROR(DispatchEngine(grad, plan.tile_columns, [&](auto engine) {
-    return LaunchKernel(SumSlices<decltype(engine)>, {plan.tiles * plan.slices, kTileThreads},
-                        queue, grad, plan);
+  RETURN_IF_ERROR(DispatchEngine(plan.tiling, [&](auto engine) {
+    const Grid grid{plan.tiles * plan.slices, 2 * engine.kRows,
+                    sizeof(Ring<decltype(engine), false, false>)};
+    return LaunchKernel(SumSlices<decltype(engine)>, grid, queue, grad, plan);
   }));
   return DispatchWide(grad.dtype, [&](auto type) {
     using T = decltype(type);

@@ -1,56 +1,106 @@
 #include "rank_attention/plan.h"
 
+#include <algorithm>
+#include <cmath>
+#include <deque>
+
 namespace paddle_ext::rank_attention {
 namespace {
 
-const KernelName kKernels[2][2] = {
-    {KernelName("bucketed, 64 x 64"), KernelName("bucketed, 64 x 128")},
-    {KernelName("bucketed, 64 x 64, TF32"), KernelName("bucketed, 64 x 128, TF32")}};
+constexpr int64_t kMaxCrowdBytes = 48 << 20;
+
+const std::deque<KernelName> kKernels = [] {
+  constexpr const char* kSuffixes[] = {", fp64", "", ", TF32", ", corrected TF32, mma.sync",
+                                       ", corrected TF32, wgmma"};
+  std::deque<KernelName> names;
+  for (const Tiling& tiling : kTilings) {
+    names.emplace_back("bucketed, " + std::to_string(tiling.rows) + " x " +
+                       std::to_string(tiling.columns) +
+                       kSuffixes[static_cast<int>(tiling.arithmetic)]);
+  }
+  return names;
+}();
 
 Buckets MakeBuckets(int count, int64_t items, const Gpu& gpu, Arena& arena) {
   const int blocks = Clamp(CeilDiv(items, kIndexThreads), 1, gpu.sm_count);
   return {count, blocks, arena.Take<int>(count + 1), arena.Take<int>(count * blocks)};
 }
 
-// Wide tiles do more arithmetic for each load, but in fp64 they need too many registers.
-bool SuitsWideTiles(const RankProblem& problem, int64_t width) {
-  return problem.dtype == Dtype::kFloat32 && RoundUp(width, 128) - width < 64;
+// Corrected TF32 costs two TF32 products. Only the large chips (sm_80, sm_90, sm_100 and their
+// like) run those more than twice as fast as FMAs.
+bool Suits(Arithmetic arithmetic, const RankProblem& problem, const Gpu& gpu) {
+  if (problem.dtype == Dtype::kFloat64) return arithmetic == Arithmetic::kFp64;
+  if (problem.allow_tf32) return arithmetic == Arithmetic::kTf32;
+  if (gpu.shared_bytes <= kSmallestGpu.shared_bytes) return arithmetic == Arithmetic::kFp32;
+  return arithmetic == Arithmetic::kCorrectedMma ||
+         (arithmetic == Arithmetic::kCorrectedWgmma && gpu.arch == 90);
+}
+
+// The index of the suitable tiling with the least `time(tiling)`.
+template <typename Time>
+int Fastest(const RankProblem& problem, const Gpu& gpu, Time time) {
+  const auto price = [&](const Tiling& tiling) {
+    return Suits(tiling.arithmetic, problem, gpu) ? time(tiling) : INFINITY;
+  };
+  const auto is_faster = [&](const Tiling& a, const Tiling& b) { return price(a) < price(b); };
+  return std::min_element(std::begin(kTilings), std::end(kTilings), is_faster) - kTilings;
+}
+
+Crowds PlanCrowds(const RankProduct& product, const Gpu& gpu, Arena& arena) {
+  const int64_t pairs = product.table.pairs(), row_bytes = product.c * SizeOf(product.dtype);
+  const int smallest = Max(4, CeilDiv(pairs, Max(kMaxCrowdBytes / Max(row_bytes, 1), 1)));
+  return {arena.Take<int>(1), smallest, MakeBuckets(1 << kDigitBits, pairs, gpu, arena),
+          arena.Take<int>(pairs), arena.Take(pairs / smallest * row_bytes)};
 }
 
 template <typename Problem>
 Choice Measure(const Problem& problem, const Gpu& gpu) {
   Arena arena;
-  const bool wide = Plan(problem, gpu, arena).tile_columns == 128;
-  const bool tf32 = problem.allow_tf32 && problem.dtype == Dtype::kFloat32;
-  return {kKernels[tf32][wide], arena.bytes()};
+  const int tiling = Plan(problem, gpu, arena).tiling;
+  return {kKernels[tiling], arena.bytes()};
 }
 
 }  // namespace
 
 ProductPlan Plan(const RankProduct& product, const Gpu& gpu, Arena& arena) {
   const RankTable& table = product.table;
-  const int64_t wide_tiles = CeilDiv(table.rows, kRankTileRows) * CeilDiv(product.width(), 128);
-  // Tiles of the two widths are about as efficient, and narrow ones share out more evenly. x_grad
-  // reads P along its rows, which favours wide ones while they make one full wave.
-  const bool one_wave = wide_tiles > gpu.sm_count && wide_tiles <= kRankBlocksPerSm * gpu.sm_count;
-  const bool wide = product.transposed && SuitsWideTiles(product, product.width()) && one_wave;
+  const auto time = [&](const Tiling& tiling) {
+    const int64_t down = table.rows / tiling.rows + table.max_rank;
+    const double on_an_sm = 1.0 * down * CeilDiv(product.width(), tiling.columns) / gpu.sm_count;
+    // Where several blocks fit on an SM, the last runs alone for a while, and more slowly.
+    return tiling.step_time *
+           (tiling.blocks_per_sm() > 1 ? std::max(on_an_sm, 1.0) + 0.8 : std::ceil(on_an_sm));
+  };
   const int inverted = product.transposed ? table.pairs() : 0;
-  return {wide ? 128 : 64,
+  return {Fastest(product, gpu, time),
           MakeBuckets(table.max_rank + 1, Max(table.rows, inverted), gpu, arena),
           arena.Take<int>(table.rows),
           arena.Take<Span>(table.rows),
           arena.Take<Term>(table.pairs()),
-          arena.Take<int>(inverted),
           arena.Take<int>(1),
-          arena.Take<Term>(inverted)};
+          arena.Take<Link>(inverted),
+          product.transposed ? PlanCrowds(product, gpu, arena) : Crowds{}};
 }
 
 ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena) {
   const RankTable& table = grad.table;
-  const int columns = SuitsWideTiles(grad, grad.c) ? 128 : 64;
-  const int64_t tiles = CeilDiv(grad.d, kRankTileRows) * CeilDiv(grad.c, columns);
-  const int slices = Clamp(kRankBlocksPerSm * gpu.sm_count / tiles, 1, CeilDiv(table.pairs(), 64));
-  return {columns,
+  const auto tiles_of = [&](const Tiling& tiling) {
+    return CeilDiv(grad.d, tiling.rows) * CeilDiv(grad.c, tiling.columns);
+  };
+  const auto slices_of = [&](const Tiling& tiling) {
+    const int64_t wave = tiling.blocks_per_sm() * gpu.sm_count;
+    return Clamp(wave / tiles_of(tiling), 1, CeilDiv(table.pairs(), 64));
+  };
+  const int tiling = Fastest(grad, gpu, [&](const Tiling& tiling) {
+    const int64_t blocks = tiles_of(tiling) * slices_of(tiling);
+    const double results = 1.0 * blocks * tiling.rows * tiling.columns / gpu.sm_count;
+    return CeilDiv(blocks, gpu.sm_count) * tiling.step_time *
+               CeilDiv(table.pairs(), 16 * slices_of(tiling)) +
+           9e-4 * results;
+  });
+  const int64_t tiles = tiles_of(kTilings[tiling]);
+  const int slices = slices_of(kTilings[tiling]);
+  return {tiling,
           tiles,
           slices,
           MakeBuckets(table.out_of_range() + 1, table.pairs(), gpu, arena),

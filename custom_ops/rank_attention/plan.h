@@ -5,9 +5,29 @@
 
 namespace paddle_ext::rank_attention {
 
-inline constexpr int kRankTileRows = 64;
-inline constexpr int kRankBlocksPerSm = 3;
 inline constexpr int kIndexThreads = 512;
+
+// How a tile is multiplied (engines.cuh). Corrected TF32 has the accuracy of fp32.
+enum class Arithmetic { kFp64, kFp32, kTf32, kCorrectedMma, kCorrectedWgmma };
+
+struct Tiling {
+  Arithmetic arithmetic;
+  int rows, columns;
+  double step_time;  // About what each step of a tile costs a busy SM, in microseconds.
+
+  constexpr int blocks_per_sm() const { return rows > 64 ? 1 : 3; }
+};
+
+inline constexpr Tiling kTilings[] = {{Arithmetic::kFp64, 64, 64, 0.5},
+                                      {Arithmetic::kFp32, 64, 64, 0.40},
+                                      {Arithmetic::kFp32, 64, 128, 0.75},
+                                      {Arithmetic::kTf32, 64, 64, 0.25},
+                                      {Arithmetic::kTf32, 64, 128, 0.38},
+                                      {Arithmetic::kCorrectedMma, 64, 64, 0.32},
+                                      {Arithmetic::kCorrectedMma, 64, 128, 0.52},
+                                      {Arithmetic::kCorrectedWgmma, 128, 96, 0.70},
+                                      {Arithmetic::kCorrectedWgmma, 128, 128, 0.84},
+                                      {Arithmetic::kCorrectedWgmma, 128, 160, 0.95}};
 
 // The state of a stable counting sort. Bucket b ends up as items [starts[b], starts[b + 1]).
 struct Buckets {
@@ -16,7 +36,7 @@ struct Buckets {
   int* histograms;  // [count, blocks]
 };
 
-// One addend of an output row: in[source] @ P[block].
+// One addend of an output row: in[source] @ P[block]. A negative source is Crowds::sums[~source].
 struct alignas(8) Term {
   int block, source;
 };
@@ -25,15 +45,32 @@ struct alignas(8) Span {
   int begin, count;
 };
 
+// A pair in the linked list of those that name one row.
+struct alignas(8) Link {
+  int block, next;
+};
+
+// For a table in which many pairs name one row (crowds.cuh).
+inline constexpr int kDigitBits = 8;
+
+struct Crowds {
+  int* found;
+  int smallest;  // A run of at least this many pairs is summed before it is multiplied.
+  Buckets digits;
+  int* order;  // [pairs]
+  void* sums;  // [pairs / smallest, C]
+};
+
 struct ProductPlan {
-  int tile_columns;
+  int tiling;       // An index into kTilings.
   Buckets buckets;  // Rows by their rank, with those that have none last.
   int* rows;
   Span* spans;  // Each row's terms.
   Term* terms;
   // For x_grad, whose terms are found by inverting the table.
-  int *arrivals, *cursor;
-  Term* unsorted;
+  int* cursor;
+  Link* links;
+  Crowds crowds;
 };
 
 struct alignas(8) RowPair {
@@ -41,7 +78,7 @@ struct alignas(8) RowPair {
 };
 
 struct ParamGradPlan {
-  int tile_columns;
+  int tiling;       // An index into kTilings.
   int64_t tiles;    // Of one [D, C] block.
   int slices;       // Equal parts of the sorted pairs.
   Buckets buckets;  // Pairs by RankTable::Block().

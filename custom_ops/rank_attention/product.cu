@@ -1,10 +1,11 @@
 // out[row] = sum over the row's terms of in[source] @ P[block]: the forward, and with P transposed
 // the gradient of x. Both come as a sorted list of terms for each row (index.cu).
 //
-// A thread block owns 64 rows of one rank and a tile of columns, and merges the rows' lists. Each
-// round takes the lowest block that any row has next, and multiplies for all the rows that have it;
-// the others read zeros. A table of page views takes R rounds, and any other table just takes more.
-#include "rank_attention/tile_gemm.cuh"
+// A thread block owns 64 or 128 rows of one rank and a tile of columns, and merges the rows' lists.
+// Each round takes the lowest block that any row has next, and multiplies for all the rows that
+// have it; the others read zeros. A table of page views takes R rounds, and any other table just
+// takes more.
+#include "rank_attention/engines.cuh"
 
 namespace paddle_ext::rank_attention {
 namespace {
@@ -12,14 +13,22 @@ namespace {
 constexpr int kNoBlock = INT32_MAX;
 
 // The positions in plan.rows of the tile's rows. Tiles do not straddle ranks.
+template <int kRows>
 DEVICE Span RowsOfTile(const Buckets& buckets, int tile) {
   for (int bucket = 0; bucket < buckets.count; ++bucket) {
     const int begin = buckets.starts[bucket], count = buckets.starts[bucket + 1] - begin;
-    const int skipped = tile * kRankTileRows;
+    const int skipped = tile * kRows;
     if (skipped < count) return {begin + skipped, count - skipped};
-    tile -= CeilDiv(count, kRankTileRows);
+    tile -= CeilDiv(count, kRows);
   }
   return {};
+}
+
+template <typename T>
+DEVICE const T* SourceOf(const RankProduct& product, const ProductPlan& plan, const Term& term) {
+  return term.source >= 0
+             ? static_cast<const T*>(product.in) + term.source * product.depth()
+             : static_cast<const T*>(plan.crowds.sums) + ~term.source * product.depth();
 }
 
 // One element from its own terms alone.
@@ -28,7 +37,7 @@ DEVICE T Recompute(const RankProduct& product, const ProductPlan& plan, int row,
   T sum = 0;
   for (int i = 0; i < plan.spans[row].count; ++i) {
     const Term term = plan.terms[plan.spans[row].begin + i];
-    const T* in = static_cast<const T*>(product.in) + term.source * product.depth();
+    const T* in = SourceOf<T>(product, plan, term);
     const T* param = static_cast<const T*>(product.param) + term.block * product.d * product.c;
     for (int64_t k = 0; k < product.depth(); ++k) {
       sum += in[k] * param[product.transposed ? column * product.c + k : k * product.c + column];
@@ -38,20 +47,21 @@ DEVICE T Recompute(const RankProduct& product, const ProductPlan& plan, int row,
 }
 
 template <typename Engine, bool kTransposed>
-__global__ void __launch_bounds__(kTileThreads, kRankBlocksPerSm)
+__global__ void __launch_bounds__(2 * Engine::kRows, Engine::kBlocksPerSm)
     MergeTerms(RankProduct product, ProductPlan plan) {
   using T = typename Engine::Element;
-  __shared__ int rows[kRankTileRows], sources[kRankTileRows], lowest[kTileThreads / kWarp];
+  constexpr int kRows = Engine::kRows, kThreads = 2 * kRows;
+  __shared__ int rows[kRows], lowest[kThreads / kWarp];
+  __shared__ const T* sources[kRows];
   const int depth = product.depth(), width = product.width();
   const unsigned tiles_across = CeilDiv(width, Engine::kColumns);
   const int first_column = blockIdx.x % tiles_across * Engine::kColumns;
-  const Span tile = RowsOfTile(plan.buckets, blockIdx.x / tiles_across);
+  const Span tile = RowsOfTile<kRows>(plan.buckets, blockIdx.x / tiles_across);
   if (tile.count == 0) return;
 
-  // The first 64 threads each follow one row's list.
-  const int row =
-      threadIdx.x < min(tile.count, kRankTileRows) ? plan.rows[tile.begin + threadIdx.x] : -1;
-  if (threadIdx.x < kRankTileRows) rows[threadIdx.x] = row;
+  // The first kRows threads each follow one row's list.
+  const int row = threadIdx.x < min(tile.count, kRows) ? plan.rows[tile.begin + threadIdx.x] : -1;
+  if (threadIdx.x < kRows) rows[threadIdx.x] = row;
   Span list = row < 0 ? Span{} : plan.spans[row];
   const auto pop = [&] { return list.count-- > 0 ? plan.terms[list.begin++] : Term{kNoBlock}; };
   Term next = pop();
@@ -62,17 +72,20 @@ __global__ void __launch_bounds__(kTileThreads, kRankBlocksPerSm)
     const int warp_lowest = __reduce_min_sync(~0u, next.block);
     if (threadIdx.x % kWarp == 0) lowest[threadIdx.x / kWarp] = warp_lowest;
     __syncthreads();
-    const int block = min(lowest[0], lowest[1]);
+    const int block = __reduce_min_sync(~0u, lowest[threadIdx.x % (kRows / kWarp)]);
     if (block == kNoBlock) break;
-    if (threadIdx.x < kRankTileRows) sources[threadIdx.x] = next.block == block ? next.source : -1;
+    if (threadIdx.x < kRows) {
+      sources[threadIdx.x] = next.block == block ? SourceOf<T>(product, plan, next) : nullptr;
+    }
     if (next.block == block) next = pop();
 
     const T* param = static_cast<const T*>(product.param) + block * product.d * product.c;
-    Accumulate<true, kTransposed>(engine, depth, [&](auto& a, auto& b, int first) {
-      a.Fetch(static_cast<const T*>(product.in), depth, first, [&](int r) { return sources[r]; });
+    Accumulate<Ring<Engine, true, kTransposed>>(engine, depth, [&](auto& a, auto& b, int first) {
+      a.Fetch(depth, first, [&](int r) { return sources[r]; });
       const int first_d = kTransposed ? first_column : first, d = product.d;
-      b.Fetch(param, product.c, kTransposed ? first : first_column,
-              [&](int r) { return first_d + r < d ? first_d + r : -1; });
+      const int c = product.c;
+      b.Fetch(c, kTransposed ? first : first_column,
+              [&](int r) { return first_d + r < d ? param + int64_t{first_d + r} * c : nullptr; });
     });
   }
   T* out = static_cast<T*>(product.out);
@@ -82,10 +95,10 @@ __global__ void __launch_bounds__(kTileThreads, kRankBlocksPerSm)
   // keep the NaN that its zeros made of an Inf in that block.
   engine.ForEachRun([&](int, int, const T* values) {
 #pragma unroll
-    for (int i = 0; i < Engine::kRun; ++i) suspect |= isnan(values[i]);
+    for (int i = 0; i < kVectorSize<T>; ++i) suspect |= isnan(values[i]);
   });
   if (!__syncthreads_or(suspect)) return;
-  for (int i = threadIdx.x; i < kRankTileRows * Engine::kColumns; i += kTileThreads) {
+  for (int i = threadIdx.x; i < kRows * Engine::kColumns; i += kThreads) {
     const int target = rows[i / Engine::kColumns], column = first_column + i % Engine::kColumns;
     if (target < 0 || column >= width) continue;
     T& element = out[int64_t{target} * width + column];
@@ -100,15 +113,14 @@ Status Launch(const RankProduct& product, const Queue& queue) {
   Arena arena(queue.workspace);
   const ProductPlan plan = Plan(product, queue.gpu, arena);
   RETURN_IF_ERROR(LaunchIndex(product, plan, queue));
-  const int64_t tiles_down = product.table.rows / kRankTileRows + plan.buckets.count;
-  const Grid grid{tiles_down * CeilDiv(product.width(), plan.tile_columns), kTileThreads};
-  return DispatchEngine(product, plan.tile_columns, [&](auto engine) {
+  return DispatchEngine(plan.tiling, [&](auto engine) {
     using Engine = decltype(engine);
-    if constexpr (Engine::kColumns == 64) {  // The plan gives the forward no other tile.
-      if (!product.transposed)
-        return LaunchKernel(MergeTerms<Engine, false>, grid, queue, product, plan);
-    }
-    return LaunchKernel(MergeTerms<Engine, true>, grid, queue, product, plan);
+    const int64_t tiles_down = product.table.rows / Engine::kRows + plan.buckets.count;
+    return DispatchBool(product.transposed, [&](auto transposed) {
+      const Grid grid{tiles_down * CeilDiv(product.width(), Engine::kColumns), 2 * Engine::kRows,
+                      sizeof(Ring<Engine, true, transposed()>)};
+      return LaunchKernel(MergeTerms<Engine, transposed()>, grid, queue, product, plan);
+    });
   });
 }
 
