@@ -68,14 +68,14 @@ DEVICE void WritePartials(const Vector<Acc<T>, kVectorSize<T>> (&sums)[2][kBackw
 // kAdds is for the ops with a residual, which may have sum_grad and residual_grad.
 template <typename T, bool kRagged, bool kAdds>
 __global__ void __launch_bounds__(kMaxTeamLanes, 1)
-    FastBackward(const __grid_constant__ LayerNormGrad norm, Teams teams, int stride,
+    FastBackward(const __grid_constant__ LayerNormGrad norm, FastBackwardPlan plan, int stride,
                  Acc<T>* partials) {
   using A = Acc<T>;
   constexpr int N = kVectorSize<T>, V = kBackwardVectors, kTensors = kAdds ? 3 : 2;
   using Values = Vector<T, N>;
   extern __shared__ uint4 shared[];
 
-  Team<A, true> team(teams);
+  Team<A, true> team(plan);
   const int width = norm.width, shift = ShiftOfRow<T, kRagged>(team.id(), width);
   const int64_t step = int64_t{stride} * width;
   const int64_t end = team.id() < stride ? norm.rows * width : 0;
@@ -91,6 +91,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
   const auto slot = [&](int stage, int tensor, int v) {
     return ring + stage * kStageSize + (tensor * V + v) * kWarp;
   };
+  const uint64_t policy = CachePolicy(plan.evicts_first);
   const auto fetch = [&](int stage, int64_t start) {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
@@ -101,7 +102,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
         if (kRagged && bytes && offset + N > end) {  // The tensor ends inside this vector.
           CopyAndPad(reinterpret_cast<T*>(slot(stage, tensor, v)), data + offset, windows[v].end);
         } else {
-          CopyAsync<16>(slot(stage, tensor, v), data + offset, bytes);
+          CopyAsync(slot(stage, tensor, v), data + offset, bytes, policy);
         }
       };
       copy(0, norm.x);
@@ -174,8 +175,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
   WaitForCopies<0>();
   if (!norm.wants_params()) return;
   __syncthreads();
-  WritePartials<T, kRagged>(column_sums, width, teams, team, reinterpret_cast<A*>(shared),
-                            partials);
+  WritePartials<T, kRagged>(column_sums, width, plan, team, reinterpret_cast<A*>(shared), partials);
 }
 
 // A cluster must lie within one GPC, so fewer may be resident than the number of SMs suggests.

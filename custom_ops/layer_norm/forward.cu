@@ -1,14 +1,44 @@
 // out = (x - mean) * rstd * scale + bias, over the rows of a row-major x.
 //
 // A team of threads takes one row, and its lane l takes the 16-byte vectors l, l + size, and so
-// on. The variance comes from deviations, so it does not cancel. With a first estimate m,
+// on. Where the width is not whole vectors (kRagged), a row also has a few elements before its
+// first aligned vector and after its last, and the first lanes take one of each:
+//
+//     | h0 h1 h2 | vector 0 | vector 1 | ... | t0 t1 |
+//
+// The variance comes from deviations, so it does not cancel. With a first estimate m,
 //   mean = m + mean(x - m)        variance = mean((x - m)^2) - mean(x - m)^2.
 // The fast kernel keeps the row in registers; the generic one reads it for each of the three steps.
 #include "layer_norm/team.cuh"
-#include "layer_norm/window.cuh"
 
 namespace paddle_ext::layer_norm {
 namespace {
+
+// N elements of a row, from `column` on, unless they do not exist.
+template <int N, typename Index>
+struct Piece {
+  static constexpr int kSize = N;
+  Index column;
+  bool exists;
+};
+
+// A parameter does not shift with a ragged row, so its elements may have any address.
+template <int N, typename P>
+DEVICE Vector<P, N> LoadUnaligned(const P* from) {
+  if constexpr (Vector<P, N>::kPaired) {
+    const bool is_odd = reinterpret_cast<uintptr_t>(from) % 4 != 0;
+    const auto* words = reinterpret_cast<const uint32_t*>(from - is_odd);
+    Vector<P, N> vector;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      const uint32_t next = i + 1 < N / 2 ? words[i + 1] : from[N - 1].bits;
+      vector.words[i] = __funnelshift_r(words[i], next, 16 * is_odd);
+    }
+    return vector;
+  } else {
+    return Vector<P, N>::From([&](int i) { return from[i]; });
+  }
+}
 
 // One thread's view of its team's row. P is the type of the parameters, and Index of a column.
 template <typename T, typename P, bool kRagged, typename Index>
@@ -16,31 +46,39 @@ class Row {
  public:
   using A = Acc<T>;
   static constexpr int N = kVectorSize<T>;
-  using Values = Vector<T, N>;
-  using View = Window<T, kRagged, Index>;
 
   DEVICE Row(const LayerNorm& norm, const Teams& teams)
       : norm_(norm),
         team_(teams),
         width_(team_.id() < norm.rows ? norm.width : 0),
         start_(team_.id() * width_),
-        first_(team_.lane() * N - ShiftOfRow<T, kRagged>(team_.id(), width_)) {}
+        head_(kRagged ? Min(-start_ & (N - 1), width_) : 0) {}
 
-  DEVICE View window(Index vector) const {
-    return View::At(first_ + vector * team_.size() * N, width_);
+  DEVICE Piece<N, Index> vector(Index v) const {
+    const Index column = head_ + (v * team_.size() + team_.lane()) * N;
+    return {column, column + N <= width_};
   }
 
-  DEVICE Values Load(const void* tensor, const View& view) const {
-    return view.empty() ? Values{} : view.Load(static_cast<const T*>(tensor) + start_);
+  // This lane's element of the head (0) or of the tail (1).
+  DEVICE Piece<1, Index> edge(int side) const {
+    const Index column = side * (width_ - ((width_ - head_) & (N - 1))) + team_.lane();
+    return {column, kRagged && column < (side ? width_ : head_)};
   }
 
-  DEVICE Values AddResidual(const Values& x, const Values& residual, const View& view) const {
+  template <int kSize>
+  DEVICE Vector<T, kSize> Load(const void* tensor, const Piece<kSize, Index>& piece) const {
+    const T* from = static_cast<const T*>(tensor) + start_ + piece.column;
+    return piece.exists ? Vector<T, kSize>::Load(from) : Vector<T, kSize>{};
+  }
+
+  template <typename Values, typename AnyPiece>
+  DEVICE Values AddResidual(const Values& x, const Values& residual, const AnyPiece& piece) const {
     const Values sum = Values::From([&](int i) { return x[i] + residual[i]; });
-    if (!view.empty()) view.Store(sum, static_cast<T*>(norm_.sum) + start_);
+    if (piece.exists) sum.Store(static_cast<T*>(norm_.sum) + start_ + piece.column);
     return sum;
   }
 
-  // `for_each(body)` calls body(values, window) for each of this thread's non-empty windows.
+  // `for_each(body)` calls body(values, piece) for each of this thread's pieces that exists.
   template <typename ForEach>
   DEVICE void Normalize(ForEach for_each) {
     team_.Connect();
@@ -48,19 +86,19 @@ class Row {
     A estimate = 0;
     if (norm_.mean) {
       Pair<A> halves{};
-      for_each([&](const Values& x, const View&) {
+      for_each([&](const auto& x, auto piece) {
 #pragma unroll
-        for (int i = 0; i < N; i += 2) halves = {halves.first + x[i], halves.second + x[i + 1]};
+        for (int i = 0; i < piece.kSize; ++i) (i % 2 ? halves.second : halves.first) += x[i];
       });
       halves = team_.Sum(halves);
       estimate = (halves.first + halves.second) * share;
     }
 
     Pair<A> moments{};
-    for_each([&](const Values& x, const View& view) {
+    for_each([&](const auto& x, auto piece) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) {
-        const A deviation = view.holds(i) ? x[i] - estimate : 0;
+      for (int i = 0; i < piece.kSize; ++i) {
+        const A deviation = x[i] - estimate;
         moments = {moments.first + deviation, moments.second + deviation * deviation};
       }
     });
@@ -74,46 +112,60 @@ class Row {
       static_cast<A*>(norm_.variance)[team_.id()] = norm_.variance_is_rstd ? rstd : variance;
     }
 
-    for_each([&](const Values& x, const View& view) {
-      const auto scale = Parameter(norm_.scale, view, 1), bias = Parameter(norm_.bias, view, 0);
-      const Values out = Values::From(
+    for_each([&](const auto& x, auto piece) {
+      const auto scale = Parameter(norm_.scale, piece, 1), bias = Parameter(norm_.bias, piece, 0);
+      const auto out = Vector<T, decltype(piece)::kSize>::From(
           [&](int i) { return ((x[i] - estimate) * rstd + shift) * scale[i] + bias[i]; });
-      view.Store(out, static_cast<T*>(norm_.out) + start_);
+      out.Store(static_cast<T*>(norm_.out) + start_ + piece.column);
     });
   }
 
  private:
-  static DEVICE Vector<P, N> Parameter(const void* parameter, const View& view, A absent) {
-    return parameter ? view.LoadParameter(static_cast<const P*>(parameter))
-                     : Vector<P, N>::From([&](int) { return absent; });
+  template <int kSize>
+  static DEVICE Vector<P, kSize> Parameter(const void* parameter, const Piece<kSize, Index>& piece,
+                                           A absent) {
+    if (!parameter) return Vector<P, kSize>::From([&](int) { return absent; });
+    const P* from = static_cast<const P*>(parameter) + piece.column;
+    return kRagged ? LoadUnaligned<kSize>(from) : Vector<P, kSize>::Load(from);
   }
 
   const LayerNorm& norm_;
   Team<A> team_;
   Index width_;  // Zero for a team past the last row.
   int64_t start_;
-  int first_;
+  int head_;
+};
+
+// A thread's share of a row, in registers.
+template <typename T>
+struct Share {
+  Vector<T, kVectorSize<T>> vectors[kForwardVectors];
+  Vector<T, 1> edges[2];
 };
 
 template <typename T, typename P, bool kRagged>
 __global__ void __launch_bounds__(kMaxTeamLanes, 2)
     FastForward(const __grid_constant__ LayerNorm norm, Teams teams) {
-  constexpr int V = kForwardVectors;
   Row<T, P, kRagged, int> row(norm, teams);
-  Vector<T, kVectorSize<T>> x[V], residual[V];
+  Share<T> x, residual;
+  const auto for_each = [&](auto body) {
 #pragma unroll
-  for (int v = 0; v < V; ++v) x[v] = row.Load(norm.x, row.window(v));
+    for (int v = 0; v < kForwardVectors; ++v)
+      body(x.vectors[v], residual.vectors[v], row.vector(v));
+#pragma unroll
+    for (int side = 0; side < 2; ++side) body(x.edges[side], residual.edges[side], row.edge(side));
+  };
+  for_each([&](auto& values, auto&, auto piece) { values = row.Load(norm.x, piece); });
   if (norm.residual) {
-#pragma unroll
-    for (int v = 0; v < V; ++v) residual[v] = row.Load(norm.residual, row.window(v));
-#pragma unroll
-    for (int v = 0; v < V; ++v) x[v] = row.AddResidual(x[v], residual[v], row.window(v));
+    for_each([&](auto&, auto& added, auto piece) { added = row.Load(norm.residual, piece); });
+    for_each([&](auto& values, auto& added, auto piece) {
+      values = row.AddResidual(values, added, piece);
+    });
   }
   row.Normalize([&](auto body) {
-#pragma unroll
-    for (int v = 0; v < V; ++v) {
-      if (!row.window(v).empty()) body(x[v], row.window(v));
-    }
+    for_each([&](auto& values, auto&, auto piece) {
+      if (piece.exists) body(values, piece);
+    });
   });
 }
 
@@ -122,29 +174,33 @@ __global__ void __launch_bounds__(kMaxTeamLanes)
     GenericForward(const __grid_constant__ LayerNorm norm, Teams teams) {
   constexpr int V = kForwardVectors;
   Row<T, P, kRagged, int64_t> row(norm, teams);
-  for (int64_t v = 0; norm.residual && !row.window(v).empty(); ++v) {
-    const auto view = row.window(v);
-    row.AddResidual(row.Load(norm.x, view), row.Load(norm.residual, view), view);
-  }
-  row.Normalize([&](auto body) {
-    for (int64_t first = 0; !row.window(first).empty(); first += V) {
+  const auto for_each = [&](const void* tensor, auto body) {
+    for (int64_t first = 0; row.vector(first).exists; first += V) {
       Vector<T, kVectorSize<T>> x[V];
 #pragma unroll
-      for (int v = 0; v < V; ++v)
-        x[v] = row.Load(norm.residual ? norm.sum : norm.x, row.window(first + v));
+      for (int v = 0; v < V; ++v) x[v] = row.Load(tensor, row.vector(first + v));
 #pragma unroll
       for (int v = 0; v < V; ++v) {
-        if (!row.window(first + v).empty()) body(x[v], row.window(first + v));
+        if (row.vector(first + v).exists) body(x[v], row.vector(first + v));
       }
     }
-  });
+    for (int side = 0; side < 2; ++side) {
+      if (row.edge(side).exists) body(row.Load(tensor, row.edge(side)), row.edge(side));
+    }
+  };
+  if (norm.residual) {
+    for_each(norm.x, [&](const auto& x, auto piece) {
+      row.AddResidual(x, row.Load(norm.residual, piece), piece);
+    });
+  }
+  row.Normalize([&](auto body) { for_each(norm.residual ? norm.sum : norm.x, body); });
 }
 
 Status LaunchForward(const LayerNorm& norm, const Teams& teams, bool fast, const Queue& queue) {
   const auto launch = [&](auto type, auto parameter) {
     using T = decltype(type);
     using P = decltype(parameter);
-    return DispatchRagged<T>(norm.width, [&](auto ragged) {
+    return DispatchBool(norm.width % kVectorSize<T> != 0, [&](auto ragged) {
       return LaunchKernel(fast ? FastForward<T, P, ragged()> : GenericForward<T, P, ragged()>,
                           GridOf(teams, CeilDiv(norm.rows, teams.teams)), queue, norm, teams);
     });

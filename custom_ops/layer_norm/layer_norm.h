@@ -57,13 +57,20 @@ struct Teams {
 inline constexpr int kMaxCluster = 8;
 inline constexpr int kMaxTeamLanes = 512;
 
-inline constexpr int kForwardVectors = 4;  // A thread's share of a row, in 16-byte vectors.
+inline constexpr int kForwardVectors = 5;  // A thread's largest share of a row, in 16-byte vectors.
 inline constexpr int kBackwardVectors = 2;
 inline constexpr int kBackwardStages = 3;  // Rows in flight for each team.
 
 struct FastBackwardPlan : Teams {
   int clusters;  // The most that are launched; each writes one row of partial sums.
   int shared_bytes;
+  bool evicts_first;  // Whether L2 should drop the inputs before anything else.
+};
+
+inline constexpr int kStripsBackwardVectors = 4, kMaxStripVectors = 8;
+
+struct StripsBackwardPlan : Teams {
+  int strips, strip_vectors;  // The blocks that sum columns, and the width of each.
 };
 
 // The generic backward holds the sums of this many rows at once.
@@ -75,9 +82,11 @@ struct GenericBackwardPlan {
   void *row_means, *partials;
 };
 
-// A fast plan converts to false where a row does not fit in registers and shared memory.
+// A fast plan converts to false where a row does not fit in registers and shared memory, and a plan
+// of strips where that kernel is not the fastest.
 Teams PlanFast(const LayerNorm& norm, const Gpu& gpu);
 FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu);
+StripsBackwardPlan PlanStrips(const LayerNormGrad& norm, const Gpu& gpu);
 Teams PlanGenericRows(const NormProblem& norm, const Gpu& gpu);
 GenericBackwardPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena& arena);
 
@@ -94,6 +103,7 @@ void RunOnCpu(const LayerNormGrad& norm);
 
 Status LaunchFast(const LayerNorm& norm, const Queue& queue);
 Status LaunchFast(const LayerNormGrad& norm, const Queue& queue);
+Status LaunchStrips(const LayerNormGrad& norm, const Queue& queue);
 Status LaunchGeneric(const LayerNorm& norm, const Queue& queue);
 Status LaunchGeneric(const LayerNormGrad& norm, const Queue& queue);
 
@@ -102,6 +112,7 @@ inline Status Launch(const LayerNorm& norm, const Queue& queue) {
 }
 
 inline Status Launch(const LayerNormGrad& norm, const Queue& queue) {
+  if (PlanStrips(norm, queue.gpu)) return LaunchStrips(norm, queue);
   return UsesFast(norm, queue.gpu) ? LaunchFast(norm, queue) : LaunchGeneric(norm, queue);
 }
 

@@ -4,13 +4,21 @@
 namespace paddle_ext::layer_norm {
 namespace {
 
-const KernelName kFastKernel{"fast"}, kClusterKernel{"fast, cluster"}, kGenericKernel{"generic"};
+const KernelName kFastKernel{"fast"}, kClusterKernel{"fast, cluster"}, kGenericKernel{"generic"},
+    kStripsKernel{"rows and strips"};
+
+// Up to this size, L2 can keep most of x_grad for the next op, if the inputs make room for it. Past
+// it, evicting them first costs 5%.
+constexpr int kCachedBytesPerSm = 256 << 10;
 
 int VectorSize(const NormProblem& norm) { return kVectorBytes / SizeOf(norm.dtype); }
 bool IsRagged(const NormProblem& norm) { return norm.width % VectorSize(norm) != 0; }
 // A row whose width is not a whole number of vectors may start anywhere in its first vector.
 int64_t Windows(const NormProblem& norm) {
   return CeilDiv(norm.width + (IsRagged(norm) ? VectorSize(norm) - 1 : 0), VectorSize(norm));
+}
+int64_t BytesPerSm(const NormProblem& norm, const Gpu& gpu) {
+  return norm.rows * norm.width * SizeOf(norm.dtype) / gpu.sm_count;
 }
 int MaxCluster(const Gpu& gpu) { return gpu.arch >= 90 ? kMaxCluster : 1; }
 
@@ -33,7 +41,17 @@ int64_t PartialBytes(const LayerNormGrad& norm, int64_t rows) {
 }  // namespace
 
 Teams PlanFast(const LayerNorm& norm, const Gpu& gpu) {
-  return MakeTeams(CeilDiv(Windows(norm), kForwardVectors), 128, norm.rows, gpu);
+  // Each lane of a team can take one element from either end of a ragged row (forward.cu).
+  const auto with = [&](int vectors) {
+    const int64_t threads = CeilDiv(norm.width / VectorSize(norm), vectors);
+    return MakeTeams(Max(threads, IsRagged(norm) ? VectorSize(norm) : 1), 128, norm.rows, gpu);
+  };
+  // A thread's last vector is used only where that lets an SM's 1024 threads hold more rows.
+  const auto rows_held = [](const Teams& teams) {
+    return teams ? 2 * kMaxTeamLanes / teams.lanes * kMaxCluster / teams.cluster : 0;
+  };
+  const Teams loose = with(kForwardVectors - 1), tight = with(kForwardVectors);
+  return rows_held(tight) > rows_held(loose) ? tight : loose;
 }
 
 FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
@@ -48,7 +66,24 @@ FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
   // vector size (backward_fast.cu).
   const int64_t clusters = Max(gpu.sm_count / teams.cluster, VectorSize(norm));
   return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams))),
-          teams.threads() * ring_bytes};
+          teams.threads() * ring_bytes, BytesPerSm(norm, gpu) <= kCachedBytesPerSm};
+}
+
+StripsBackwardPlan PlanStrips(const LayerNormGrad& norm, const Gpu& gpu) {
+  if (norm.variant != NormVariant::kAuto || IsRagged(norm)) return {};
+  const int64_t vectors = Windows(norm), bytes = BytesPerSm(norm, gpu);
+  // A strip is one block's work, so its rows must be few. Twice as many pay at middle widths.
+  const bool is_short = norm.rows <= 8 * gpu.sm_count;
+  const bool has_strips = norm.wants_params(),
+             is_middling = norm.rows <= 16 * gpu.sm_count && vectors > 64 && vectors <= 128;
+  const bool wins = has_strips ? (is_short || is_middling) && bytes <= kCachedBytesPerSm / 2
+                               : bytes > kCachedBytesPerSm && vectors >= 96 && !norm.adds();
+  const int block_threads = !has_strips ? 128 : is_short ? 256 : kMaxTeamLanes;
+  const Teams teams =
+      MakeTeams(CeilDiv(vectors, kStripsBackwardVectors), block_threads, INT32_MAX, gpu);
+  if (!wins || !teams || teams.cluster > 1) return {};
+  const int strip = Clamp(NextPowerOfTwo(CeilDiv(vectors, gpu.sm_count)), 2, kMaxStripVectors);
+  return {teams, has_strips ? static_cast<int>(CeilDiv(vectors, strip)) : 0, strip};
 }
 
 Teams PlanGenericRows(const NormProblem& norm, const Gpu& gpu) {
@@ -69,6 +104,7 @@ Choice Choose(const LayerNorm& norm, const Gpu& gpu) {
 }
 
 Choice Choose(const LayerNormGrad& norm, const Gpu& gpu) {
+  if (PlanStrips(norm, gpu)) return {kStripsKernel};
   if (UsesFast(norm, gpu)) {
     const FastBackwardPlan plan = PlanFast(norm, gpu);
     return {plan.cluster > 1 ? kClusterKernel : kFastKernel, PartialBytes(norm, plan.clusters)};

@@ -12,35 +12,20 @@ DEVICE int ShiftOfRow(int64_t row, int64_t width) {
 }
 
 // The vector that starts at `column`. Its elements [begin, end) lie in the row.
-template <typename T, bool kRagged, typename Index = int>
+template <typename T, bool kRagged>
 struct Window {
   static constexpr int N = kVectorSize<T>;
-  Index column;
-  int begin, end;
+  int column, begin, end;
 
-  static DEVICE Window At(Index column, Index width) {
+  static DEVICE Window At(int column, int width) {
     if (!kRagged) return {column, 0, column < width ? N : 0};
-    return {column, static_cast<int>(max(-column, Index{0})),
-            static_cast<int>(min(max(width - column, Index{0}), Index{N}))};
+    return {column, max(-column, 0), min(max(width - column, 0), N)};
   }
 
   // The methods below need a window that is not empty.
   DEVICE bool empty() const { return end == 0; }
   DEVICE bool whole() const { return !kRagged || end - begin == N; }
   DEVICE bool holds(int i) const { return !kRagged || (i >= begin && i < end); }
-
-  // Elements outside the row are zero.
-  DEVICE Vector<T, N> Load(const T* row) const {
-    return whole() ? Vector<T, N>::Load(row + column) : Gather(row);
-  }
-
-  // A parameter does not shift with the row, so its vectors are not aligned with the row's.
-  template <typename P>
-  DEVICE Vector<P, N> LoadParameter(const P* parameter) const {
-    if (!kRagged) return Vector<P, N>::Load(parameter + column);
-    if (!whole()) return Gather(parameter);
-    return Vector<P, N>::From([&](int i) { return (parameter + column)[i]; });
-  }
 
   DEVICE void Store(const Vector<T, N>& values, T* row) const {
     if (whole()) {
@@ -52,17 +37,6 @@ struct Window {
       }
     }
   }
-
- private:
-  template <typename P>
-  DEVICE Vector<P, N> Gather(const P* from) const {
-    return Vector<P, N>::From([&](int i) { return holds(i) ? (from + column)[i] : P{}; });
-  }
 };
-
-template <typename T, typename Body>
-auto DispatchRagged(int64_t width, Body body) {
-  return DispatchBool(width % kVectorSize<T> != 0, body);
-}
 
 }  // namespace paddle_ext::layer_norm
