@@ -70,6 +70,10 @@ struct Fp8Gemm {
   static bool ScalesRows(const Gpu& gpu) { return gpu.arch == 90; }
 };
 
+// Tensor cores truncate as they add, so a sum's error grows in step with its length. With this many
+// terms in one accumulator, it is still within the tolerance. Our own kernels split longer sums.
+inline constexpr int kLongestSum = 1 << 14;
+
 inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;
 
 inline const KernelName kCublasKernel{"cuBLASLt"};

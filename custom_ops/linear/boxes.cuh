@@ -1,5 +1,5 @@
-// What the linear layer's Hopper kernels share: 64 x 64 TMA boxes in shared memory, their column
-// sums, and the epilogue that stores weight_grad's accumulators as split-K partial sums.
+// What the linear layer's Hopper kernels share: 64 x 64 TMA boxes in shared memory, and the
+// epilogues that store a warpgroup's accumulators.
 #pragma once
 
 #include "common/launch.cuh"
@@ -26,51 +26,40 @@ inline Status MapBoxes(CUtensorMap* map, const void* data, int64_t rows, int64_t
   return MakeTensorMap(map, data, {{columns, 2, kBoxSide}, {rows, columns * 2, kBoxSide}}, true);
 }
 
-// One warp's sums down the columns of boxes. A lane takes 8 columns of every fourth row.
-template <typename T>
-class BoxColumnSums {
- public:
-  DEVICE void Add(const Box& box) {
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll 4
-    for (int row = 0; row < kBoxSide; row += 4) {
-      const auto values = Vector<T, 8>::Load(box.bytes + Swizzled(row + lane / 8, lane % 8));
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums_[i] += values[i];
-    }
-  }
-
-  DEVICE void Store(float* row, int first, int width) {
-    const int lane = threadIdx.x % kWarp, column = first + lane * 8;
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      sums_[i] += __shfl_xor_sync(~0u, sums_[i], 8);
-      sums_[i] += __shfl_xor_sync(~0u, sums_[i], 16);
-    }
-    if (lane < 8 && column < width) {
-      Vector<float, 8>::From([&](int i) { return sums_[i]; }).Store(row + column);
-    }
-  }
-
- private:
-  float sums_[8] = {};
-};
-
-// Writes a warpgroup's tile of W_grad, from (first_k, first_n) on, in the weight's own layout.
-template <int kCount>
-DEVICE void StoreWeightSums(const float (&acc)[kCount], const LinearGrad& linear, int first_k,
-                            int first_n, float* sums) {
-  const int lane = threadIdx.x % kWarp, k_end = linear.k, n_end = linear.n;
+// Both write a warpgroup's 64 rows of accumulators to a matrix [rows, columns], from (first_row,
+// first_column) on. This one keeps fp32, and may store the matrix's transpose.
+template <bool kTransposed, int kCount>
+DEVICE void StoreSums(const float (&acc)[kCount], float* matrix, int rows, int columns,
+                      int first_row, int first_column) {
+  const int lane = threadIdx.x % kWarp;
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
-    const int k = first_k + threadIdx.x % kWarpgroup / kWarp * 16 + i % 4 / 2 * 8 + lane / 4;
-    const int n = first_n + i / 4 * 8 + lane % 4 * 2;
-    if (k >= k_end || n >= n_end) continue;
-    if (linear.transpose_weight) {
-      sums[n * k_end + k] = acc[i], sums[(n + 1) * k_end + k] = acc[i + 1];
+    const int row = first_row + threadIdx.x % kWarpgroup / kWarp * 16 + i % 4 / 2 * 8 + lane / 4;
+    const int column = first_column + i / 4 * 8 + lane % 4 * 2;
+    if (row >= rows || column >= columns) continue;
+    if constexpr (kTransposed) {
+      matrix[column * rows + row] = acc[i], matrix[(column + 1) * rows + row] = acc[i + 1];
     } else {
-      *reinterpret_cast<float2*>(sums + k * n_end + n) = {acc[i], acc[i + 1]};
+      *reinterpret_cast<float2*>(matrix + row * columns + column) = {acc[i], acc[i + 1]};
     }
+  }
+}
+
+// A lane holds two adjacent columns in each 8. Neighbours swap, so that four lanes store 32 bytes.
+template <typename T, int kCount>
+DEVICE void StoreRounded(const float (&acc)[kCount], T* matrix, int rows, int columns,
+                         int first_row, int first_column) {
+  const int lane = threadIdx.x % kWarp, odd = lane % 2;
+#pragma unroll
+  for (int i = 0; i < kCount / 4; ++i) {
+    const float* values = acc + i / 2 * 8 + i % 2 * 2;
+    const uint32_t left = NarrowPair<T>(values[0], values[1]),
+                   right = NarrowPair<T>(values[4], values[5]);
+    const uint32_t other = __shfl_xor_sync(~0u, odd ? left : right, 1);
+    const int row = first_row + threadIdx.x % kWarpgroup / kWarp * 16 + i % 2 * 8 + lane / 4;
+    const int column = first_column + i / 2 * 16 + odd * 8 + lane % 4 / 2 * 4;
+    StoreIf(row < rows && column < columns, matrix + int64_t{row} * columns + column,
+            odd ? uint2{other, right} : uint2{left, other});
   }
 }
 

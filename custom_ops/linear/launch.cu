@@ -11,10 +11,10 @@ Status LaunchFused(const LinearGrad& linear, const LinearPlan& plan, const Queue
     if (linear.input_grad) RETURN_IF_ERROR(Launch(linear.InputGrad(), queue));
     RETURN_IF_ERROR(LaunchParamGrad(linear, plan, queue));
   }
+  if (!plan.leaves_partials()) return {};
   const int64_t size = linear.k * linear.n;
   const PartialRun weight{plan.weight_sums, plan.slabs, size, size, linear.weight_grad};
-  const PartialRun bias{plan.bias_sums, plan.slabs * plan.tiles_k, linear.n, linear.n,
-                        linear.bias_grad};
+  const PartialRun bias{plan.bias_sums, plan.bias_rows(), linear.n, linear.n, linear.bias_grad};
   return Launch(PartialSums{linear.dtype, {weight, bias}}, queue);
 }
 

@@ -26,25 +26,35 @@ struct TensorMaps {
   CUtensorMap input, weight, out_grad;
 };
 
-// A lane holds two adjacent columns in each 8. Neighbours swap, so that four lanes store 32 bytes.
+// One warp's sums down the columns of boxes. A lane takes 8 columns of every fourth row.
 template <typename T>
-DEVICE void StoreInputGrad(const float (&acc)[kBoxSide / 2], const LinearGrad& linear,
-                           int64_t first_row, int first_k) {
-  const int lane = threadIdx.x % kWarp, odd = lane % 2;
+class BoxColumnSums {
+ public:
+  DEVICE void Add(const Box& box) {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll 4
+    for (int row = 0; row < kBoxSide; row += 4) {
+      const auto values = Vector<T, 8>::Load(box.bytes + Swizzled(row + lane / 8, lane % 8));
 #pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const float* values = acc + i / 2 * 8 + i % 2 * 2;
-    const uint32_t left = NarrowPair<T>(values[0], values[1]),
-                   right = NarrowPair<T>(values[4], values[5]);
-    const uint32_t other = __shfl_xor_sync(~0u, odd ? left : right, 1);
-    const int64_t row = first_row + threadIdx.x % kWarpgroup / kWarp * 16 + i % 2 * 8 + lane / 4;
-    const int k = first_k + i / 2 * 16 + odd * 8 + lane % 4 / 2 * 4;
-    if (row < linear.m && k < linear.k) {
-      *reinterpret_cast<uint2*>(static_cast<T*>(linear.input_grad) + row * linear.k + k) =
-          odd ? uint2{other, right} : uint2{left, other};
+      for (int i = 0; i < 8; ++i) sums_[i] += values[i];
     }
   }
-}
+
+  DEVICE void Store(float* row, int first, int width) {
+    const int lane = threadIdx.x % kWarp, column = first + lane * 8;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      sums_[i] += __shfl_xor_sync(~0u, sums_[i], 8);
+      sums_[i] += __shfl_xor_sync(~0u, sums_[i], 16);
+    }
+    if (lane < 8 && column < width) {
+      Vector<float, 8>::From([&](int i) { return sums_[i]; }).Store(row + column);
+    }
+  }
+
+ private:
+  float sums_[8] = {};
+};
 
 template <typename T, int kBoxes, bool kTransposed>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -111,7 +121,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     if (bias_box < kBoxes && turn % plan.tiles_k == tile_k) bias_sums.Add(stage.out_grad[bias_box]);
     WgmmaWait<1>();
     Pin(input_grad);
-    StoreInputGrad<T>(input_grad, linear, int64_t{step} * kBoxSide, first_k + group * kBoxSide);
+    StoreRounded(input_grad, static_cast<T*>(linear.input_grad), linear.m, linear.k,
+                 step * kBoxSide, first_k + group * kBoxSide);
     WgmmaWait<0>();
     Pin(weight_sums);
     __syncthreads();
@@ -119,8 +130,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 
   LetNextKernelStart();
-  StoreWeightSums(weight_sums, linear, first_k + group * kBoxSide, 0,
-                  plan.weight_sums + slab * linear.k * linear.n);
+  StoreSums<kTransposed>(weight_sums, plan.weight_sums + slab * linear.k * linear.n, linear.k,
+                         linear.n, first_k + group * kBoxSide, 0);
   if (bias_box < kBoxes)
     bias_sums.Store(plan.bias_sums + blockIdx.x * linear.n, bias_box * kBoxSide, linear.n);
 #else
@@ -141,7 +152,7 @@ Status LaunchNarrow(const LinearGrad& linear, const LinearPlan& plan, const Queu
     return DispatchBool(linear.transpose_weight, [&](auto transposed) {
       using T = decltype(type);
       const auto launch = [&](auto kernel, int shared_bytes) {
-        return LaunchKernel(kernel, {plan.blocks(), kThreads, shared_bytes}, queue, maps, linear,
+        return LaunchKernel(kernel, {plan.items(), kThreads, shared_bytes}, queue, maps, linear,
                             plan);
       };
       if (n <= kBoxSide) return launch(NarrowKernel<T, 1, transposed()>, sizeof(Shared<1>));

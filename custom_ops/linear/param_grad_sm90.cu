@@ -1,109 +1,224 @@
 // W_grad = input^T @ out_grad, with bias_grad from the same read of out_grad, for Hopper.
 //
-// This serves a small weight with many rows of input, where a separate pass for the bias would be a
-// noticeable cost. A thread block takes a 192 x 192 tile of W_grad and every `slabs`-th step of 64
-// rows. A producer thread fills a ring of stages with TMA, and three warpgroups each multiply 64
-// values of k. Three more warps sum the columns of out_grad; the blocks along k take the steps in
-// turn for that.
+// This serves layers for which a separate pass for the bias would be a noticeable cost. The kernel
+// computes left^T @ right in the weight's own layout, so for an [n, k] weight `left` is out_grad.
+// A work item is one tile of the result, and every `slabs`-th step of 64 rows. Thread blocks are
+// persistent, and take the items in turn. Two slabs may be added within a cluster; more leave
+// partial sums.
+//
+// A producer thread fills a ring of stages with TMA, and each warpgroup multiplies for 64 rows of
+// the tile. Three more warps sum the columns of out_grad. All the tiles along k see the same
+// columns, so each takes only a few of them, and never holds a stage up.
+#include "common/cluster_sum.cuh"
 #include "linear/boxes.cuh"
 
 namespace paddle_ext::linear {
 namespace {
 
-constexpr int kBoxes = kParamTile / kBoxSide, kStages = 4;
-constexpr int kMultiplyingWarps = kBoxes * kWarpgroup / kWarp,
-              kWarps = kMultiplyingWarps + kBoxes + 1;
-
-struct Shared {
-  struct {
-    Box input[kBoxes], out_grad[kBoxes];
-  } stages[kStages];
-  Mbarrier full[kStages], empty[kStages];
-};
+constexpr int kSummingWarps = 3;
 
 struct TensorMaps {
-  CUtensorMap input, out_grad;
+  CUtensorMap left, right;
 };
 
-template <typename T>
-__global__ void __launch_bounds__(kWarps* kWarp, 1)
-    ParamGradKernel(const __grid_constant__ TensorMaps maps,
-                    const __grid_constant__ LinearGrad linear, LinearPlan plan) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  extern __shared__ __align__(1024) uint8_t memory[];
-  Shared& shared = *reinterpret_cast<Shared*>(memory);
-  const int tile_k = blockIdx.x % plan.tiles_k, rest = blockIdx.x / plan.tiles_k;
-  const int first_k = tile_k * kParamTile, first_n = rest % plan.tiles_n * kParamTile;
-  const int slab = rest / plan.tiles_n, steps = CeilDiv(linear.m, kBoxSide);
-  const int warp = Uniform(threadIdx.x / kWarp);
-  const bool leads = threadIdx.x % kWarp == 0;
-  if (threadIdx.x < kStages) {
-    shared.full[threadIdx.x].Init(1);
-    shared.empty[threadIdx.x].Init(kWarps - 1);
-    FenceBeforeTma();
-  }
-  __syncthreads();
+struct Item {
+  int down, across, slab;
+};
 
-  RingPosition<kStages> at;
-  if (warp < kMultiplyingWarps) {
-    float sums[kParamTile / 2] = {};
+template <typename T, int kTile>
+struct Block {
+  static constexpr int kRows = kParamTiles[kTile].rows, kColumns = kParamTiles[kTile].columns;
+  static constexpr int kLeft = kRows / kBoxSide, kRight = kColumns / kBoxSide;
+  static constexpr int kStages = (200 << 10) / ((kLeft + kRight) * sizeof(Box));
+  static constexpr int kMultiplyingWarps = kLeft * kWarpgroup / kWarp,
+                       kConsumers = kMultiplyingWarps + kSummingWarps;
+
+  struct {
+    Box left[kLeft], right[kRight];
+  } stages[kStages];
+  Mbarrier full[kStages], empty[kStages];
+
+  static constexpr int kMostChunks =
+      CeilDiv(Max(kRows, kColumns) / 8, kSummingWarps* kFewestParamTilesK);
+  static_assert(8 * kMostChunks <= kColumns / 2, "the sums of the bias must fit a warp's Sums");
+
+  using Position = RingPosition<kStages>;
+  using Sums = float[kColumns / 2];
+
+  DEVICE void Produce(const TensorMaps& maps, const LinearPlan& plan, const Item& item, int steps,
+                      Position& at) {
+    for (int step = item.slab; step < steps; step += plan.slabs, at.Advance()) {
+      auto& stage = stages[at.stage];
+      Mbarrier* arrived = &full[at.stage];
+      empty[at.stage].Wait(at.parity ^ 1);
+      arrived->ArriveAndExpect(sizeof(stage));
+      const auto copy = [&](Box& box, const CUtensorMap& map, int column) {
+        CopyBox(&box, map, column, step * kBoxSide, arrived);
+      };
+      for (int i = 0; i < kLeft; ++i)
+        copy(stage.left[i], maps.left, item.down * kRows + i * kBoxSide);
+      for (int i = 0; i < kRight; ++i)
+        copy(stage.right[i], maps.right, item.across * kColumns + i * kBoxSide);
+    }
+  }
+
+  DEVICE void Multiply(const LinearGrad& linear, const LinearPlan& plan, const Item& item,
+                       int steps, Position& at) {
+    const int group = Uniform(threadIdx.x / kWarpgroup);
+    Sums sums = {};
     Pin(sums);
-    for (int step = slab, previous = -1; step < steps; step += plan.slabs, at.Advance()) {
-      const auto& stage = shared.stages[Uniform(at.stage)];
-      shared.full[at.stage].Wait(at.parity);
+    int previous = -1;
+    for (int step = item.slab; step < steps; step += plan.slabs, at.Advance()) {
+      const auto& stage = stages[Uniform(at.stage)];
+      full[at.stage].Wait(at.parity);
       WgmmaFence();
 #pragma unroll
       for (int slice = 0; slice < 4; ++slice) {
-        WgmmaShared<T, true, true>(sums, stage.input[warp / 4].Down(slice),
-                                   stage.out_grad[0].Down(slice));
+        WgmmaShared<T, true, true>(sums, stage.left[group].Down(slice), stage.right[0].Down(slice));
       }
       WgmmaCommit();
       WgmmaWait<1>();
-      if (leads && previous >= 0) shared.empty[previous].Arrive();
+      if (previous >= 0) Release(previous);
       previous = at.stage;
     }
     WgmmaWait<0>();
     Pin(sums);
-    LetNextKernelStart();
-    StoreWeightSums(sums, linear, first_k + warp / 4 * kBoxSide, first_n,
-                    plan.weight_sums + slab * linear.k * linear.n);
-  } else if (const int box = warp - kMultiplyingWarps; box < kBoxes) {
-    BoxColumnSums<T> sums;
-    for (int step = slab, turn = 0; step < steps; step += plan.slabs, ++turn, at.Advance()) {
-      shared.full[at.stage].Wait(at.parity);
-      if (turn % plan.tiles_k == tile_k) sums.Add(shared.stages[at.stage].out_grad[box]);
-      __syncwarp();
-      if (leads) shared.empty[at.stage].Arrive();
+    Release(previous);
+    if (!Gather(sums, plan)) return;
+
+    const int rows = linear.transpose_weight ? linear.n : linear.k,
+              columns = linear.weight_stride();
+    const int row = item.down * kRows + group * kBoxSide, column = item.across * kColumns;
+    if (plan.leaves_partials()) {
+      float* partials = plan.weight_sums + item.slab * linear.k * linear.n;
+      StoreSums<false>(sums, partials, rows, columns, row, column);
+    } else {
+      StoreRounded(sums, static_cast<T*>(linear.weight_grad), rows, columns, row, column);
     }
-    sums.Store(plan.bias_sums + (slab * plan.tiles_k + tile_k) * linear.n, first_n + box * kBoxSide,
-               linear.n);
-  } else if (leads) {
-    for (int step = slab; step < steps; step += plan.slabs, at.Advance()) {
-      auto& stage = shared.stages[at.stage];
-      Mbarrier* arrived = &shared.full[at.stage];
-      shared.empty[at.stage].Wait(at.parity ^ 1);
-      arrived->ArriveAndExpect(sizeof(stage));
-      for (int i = 0; i < kBoxes; ++i) {
-        CopyBox(&stage.input[i], maps.input, first_k + i * kBoxSide, step * kBoxSide, arrived);
-        CopyBox(&stage.out_grad[i], maps.out_grad, first_n + i * kBoxSide, step * kBoxSide,
-                arrived);
+  }
+
+  // The summing warps of all the tiles along k take the chunks of 8 columns in turn. A lane reads
+  // two rows of each.
+  DEVICE void SumColumns(const LinearGrad& linear, const LinearPlan& plan, const Item& item,
+                         int steps, Position& at) {
+    const bool is_left = linear.transpose_weight;
+    const int tile_k = is_left ? item.across : item.down,
+              tile_n = is_left ? item.down : item.across;
+    const int chunks = (is_left ? kRows : kColumns) / 8, lane = threadIdx.x % kWarp;
+    const int first = (threadIdx.x / kWarp - kMultiplyingWarps) * plan.tiles_k + tile_k;
+    const auto for_each_chunk = [&](auto body) {
+#pragma unroll
+      for (int i = 0; i < kMostChunks; ++i) {
+        const int chunk = first + i * kSummingWarps * plan.tiles_k;
+        if (chunk >= chunks) break;
+        body(8 * i, chunk);
       }
+    };
+
+    Sums sums = {};
+    for (int step = item.slab; step < steps; step += plan.slabs, at.Advance()) {
+      const Box* boxes = is_left ? stages[at.stage].left : stages[at.stage].right;
+      full[at.stage].Wait(at.parity);
+      for_each_chunk([&](int own, int chunk) {
+        const uint8_t* top = boxes[chunk / 8].bytes + Swizzled(lane, chunk % 8);
+        const auto a = Vector<T, 8>::Load(top), b = Vector<T, 8>::Load(top + sizeof(Box) / 2);
+#pragma unroll
+        for (int i = 0; i < 8; ++i) sums[own + i] += a[i] + b[i];
+      });
+      __syncwarp();
+      Release(at.stage);
     }
+    if (!Gather(sums, plan)) return;
+
+    for_each_chunk([&](int own, int chunk) {
+      const auto totals = Vector<float, 8>::From([&](int i) { return WarpSum(sums[own + i]); });
+      const int column = (tile_n * chunks + chunk) * 8;
+      if (lane > 0 || column >= linear.n) return;
+      if (plan.leaves_partials())
+        return totals.Store(plan.bias_sums + item.slab * linear.n + column);
+      Vector<T, 8>::From([&](int i) {
+        return totals[i];
+      }).Store(static_cast<T*>(linear.bias_grad) + column);
+    });
+  }
+
+ private:
+  DEVICE void Release(int stage) {
+    if (threadIdx.x % kWarp == 0) empty[stage].Arrive();
+  }
+
+  // Returns whether this warp is the one to store its sums.
+  DEVICE bool Gather(Sums& sums, const LinearPlan& plan) {
+    return plan.cluster == 1 || SumOverCluster<kConsumers, 2>(sums, 2, stages);
+  }
+};
+
+template <typename Block>
+__global__ void __launch_bounds__((Block::kConsumers + 1) * kWarp, 1)
+    ParamGradKernel(const __grid_constant__ TensorMaps maps,
+                    const __grid_constant__ LinearGrad linear,
+                    const __grid_constant__ LinearPlan plan) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  extern __shared__ __align__(1024) uint8_t memory[];
+  Block& block = *reinterpret_cast<Block*>(memory);
+  if (threadIdx.x < Block::kStages) {
+    block.full[threadIdx.x].Init(1);
+    block.empty[threadIdx.x].Init(Block::kConsumers);
+    FenceBeforeTma();
+  }
+  if (threadIdx.x == kWarp) PrefetchMap(maps.left), PrefetchMap(maps.right);
+  __syncthreads();
+  WaitForPreviousKernel();
+
+  // Neighbouring tiles run along the shorter side, so that a wave reads few columns.
+  const int down = linear.transpose_weight ? plan.tiles_n : plan.tiles_k;
+  const int across = linear.transpose_weight ? plan.tiles_k : plan.tiles_n;
+  const int steps = CeilDiv(linear.m, kBoxSide), shorter = min(down, across);
+  const auto for_each_item = [&](auto body) {
+    typename Block::Position at;
+    for (int index = blockIdx.x; index < plan.items(); index += gridDim.x) {
+      const int tile = index / plan.slabs, slab = index % plan.slabs;
+      const int fast = tile % shorter, slow = tile / shorter;
+      body(down < across ? Item{fast, slow, slab} : Item{slow, fast, slab}, at);
+    }
+  };
+  const int warp = Uniform(threadIdx.x / kWarp);
+  if (warp < Block::kMultiplyingWarps) {
+    for_each_item(
+        [&](const Item& item, auto& at) { block.Multiply(linear, plan, item, steps, at); });
+  } else if (warp < Block::kConsumers) {
+    for_each_item(
+        [&](const Item& item, auto& at) { block.SumColumns(linear, plan, item, steps, at); });
+  } else if (threadIdx.x % kWarp == 0) {
+    for_each_item([&](const Item& item, auto& at) { block.Produce(maps, plan, item, steps, at); });
+    LetNextKernelStart();
   }
 #else
   __trap();
 #endif
 }
 
+template <typename T, int kTile = 0>
+Status LaunchTile(const TensorMaps& maps, const LinearGrad& linear, const LinearPlan& plan,
+                  const Queue& queue) {
+  if constexpr (kTile + 1 < std::size(kParamTiles)) {
+    if (plan.tile != kTile) return LaunchTile<T, kTile + 1>(maps, linear, plan, queue);
+  }
+  using Shared = Block<T, kTile>;
+  const Grid grid{Min(plan.items(), queue.gpu.sm_count), (Shared::kConsumers + 1) * kWarp,
+                  sizeof(Shared), plan.cluster, Start::kEarly};
+  return LaunchKernel(ParamGradKernel<Shared>, grid, queue, maps, linear, plan);
+}
+
 }  // namespace
 
 Status LaunchParamGrad(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue) {
   TensorMaps maps;
-  RETURN_IF_ERROR(MapBoxes(&maps.input, linear.input, linear.m, linear.k));
-  RETURN_IF_ERROR(MapBoxes(&maps.out_grad, linear.out_grad, linear.m, linear.n));
+  RETURN_IF_ERROR(MapBoxes(&maps.left, linear.input, linear.m, linear.k));
+  RETURN_IF_ERROR(MapBoxes(&maps.right, linear.out_grad, linear.m, linear.n));
+  if (linear.transpose_weight) std::swap(maps.left, maps.right);
   return DispatchHalf(linear.dtype, [&](auto type) {
-    return LaunchKernel(ParamGradKernel<decltype(type)>,
-                        {plan.blocks(), kWarps * kWarp, sizeof(Shared)}, queue, maps, linear, plan);
+    return LaunchTile<decltype(type)>(maps, linear, plan, queue);
   });
 }
 

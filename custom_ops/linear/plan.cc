@@ -3,6 +3,8 @@
 namespace paddle_ext::linear {
 namespace {
 
+constexpr int64_t kMostItems = 1 << 20, kMostPartialBytes = 48 << 20;
+
 const KernelName kStepsKernel{"cuBLASLt, column sum"}, kNarrowKernel{"one pass, wgmma"},
     kParamGradKernel{"cuBLASLt, weight and bias in one pass"},
     kEpilogueKernel{"cuBLASLt with a bias epilogue"};
@@ -20,37 +22,72 @@ bool CanFuse(const LinearGrad& linear, const Gpu& gpu) {
          !(linear.bias_grad && linear.scalar_bias);
 }
 
-LinearPlan Tiled(LinearKernel kernel, int tile_k, int tile_n, const LinearGrad& linear,
-                 const Gpu& gpu) {
-  const int tiles_k = CeilDiv(linear.k, tile_k), tiles_n = CeilDiv(linear.n, tile_n);
-  const int slabs = Clamp(gpu.sm_count / tiles_k / tiles_n, 1, CeilDiv(linear.m, 2 * kBoxSide));
-  return {kernel, tiles_k, tiles_n, slabs};
+LinearPlan PlanNarrow(const LinearGrad& linear, const Gpu& gpu) {
+  const int tiles_k = CeilDiv(linear.k, kNarrowTile);
+  const int slabs = Clamp(gpu.sm_count / tiles_k, 1, CeilDiv(linear.m, 2 * kBoxSide));
+  return {LinearKernel::kNarrow, tiles_k, 1, slabs};
+}
+
+// Calls `body(plan)` for each way to run LinearKernel::kParamGrad.
+template <typename Body>
+void ForEachTiling(const LinearGrad& linear, const Gpu& gpu, Body body) {
+  for (int tile = 0; tile < static_cast<int>(std::size(kParamTiles)); ++tile) {
+    const auto [rows, columns, step_cost] = kParamTiles[tile];
+    const int64_t tiles_k = CeilDiv(linear.k, linear.transpose_weight ? columns : rows);
+    const int64_t tiles_n = CeilDiv(linear.n, linear.transpose_weight ? rows : columns);
+    // Small tiles are bound by L2. They suit only a small weight, and gain nothing from a cluster.
+    const bool is_small = rows * columns <= 128 * 128;
+    const int64_t most_items = is_small ? gpu.sm_count : kMostItems;
+    if (tiles_k < kFewestParamTilesK) continue;
+    for (int slabs = CeilDiv(linear.m, kLongestSum); slabs * kBoxSide <= linear.m; ++slabs) {
+      const int64_t partial_bytes = (slabs > 1) * slabs * linear.k * linear.n * sizeof(float);
+      if (tiles_k * tiles_n * slabs > most_items || partial_bytes > kMostPartialBytes) break;
+      LinearPlan plan{LinearKernel::kParamGrad, static_cast<int>(tiles_k),
+                      static_cast<int>(tiles_n), slabs, tile};
+      body(plan);
+      plan.cluster = 2;
+      if (slabs == 2 && plan.items() <= gpu.sm_count && !is_small) body(plan);
+      if (plan.items() > 4 * gpu.sm_count) break;  // The waves are full enough.
+    }
+  }
+}
+
+// The costs are a least-squares fit to the differences between the plans' times, in microseconds,
+// at 300 random sizes on an H100. The plan that they choose is on average 1% slower than the best.
+LinearPlan PlanFastest(const LinearGrad& linear, const Gpu& gpu) {
+  const double weights = 1.0 * linear.k * linear.n, scale = 132.0 / gpu.sm_count;
+  LinearPlan best{LinearKernel::kSteps};
+  double least = 5.2 + scale * linear.m * (1.353e-9 * weights + 7.65e-7 * linear.n);
+  ForEachTiling(linear, gpu, [&](const LinearPlan& plan) {
+    const int64_t steps = CeilDiv(linear.m, kBoxSide * plan.slabs);
+    const double cost =
+        CeilDiv(plan.items(), gpu.sm_count) * (2.4 + steps * kParamTiles[plan.tile].step_cost) +
+        (plan.leaves_partials() ? scale * 1.69e-6 * plan.slabs * weights
+                                : 3.0 * (plan.cluster - 1));
+    if (cost < least) best = plan, least = cost;
+  });
+  return best;
 }
 
 LinearPlan ChooseKernel(const LinearGrad& linear, const Gpu& gpu) {
   if (!CanFuse(linear, gpu)) return {LinearKernel::kSteps};
   if (linear.input_grad && Max(linear.k, linear.n) <= kNarrowWidth) {
-    return Tiled(LinearKernel::kNarrow, kNarrowTile, kNarrowWidth, linear, gpu);
+    return PlanNarrow(linear, gpu);
   }
   // cuBLASLt's own bias sum slows a large product by more than a pass costs, but saves a launch.
   if (linear.bias_grad && linear.m <= 1024 && linear.k * linear.n <= 1 << 20)
     return {LinearKernel::kEpilogue};
-  // A pass for the bias adds about 300 / k to the time of W_grad. One wave of our tiles must waste
-  // less than that, and have the rows to pay for its partial sums.
-  const LinearPlan plan = Tiled(LinearKernel::kParamGrad, kParamTile, kParamTile, linear, gpu);
-  const double use =
-      1.0 * linear.k * linear.n * plan.slabs / (gpu.sm_count * kParamTile * kParamTile);
-  const bool wins = linear.bias_grad && plan.blocks() <= gpu.sm_count &&
-                    use * (1 + 300.0 / linear.k) > 1 && linear.m >= 1024 * plan.slabs;
-  return wins ? plan : LinearPlan{LinearKernel::kSteps};
+  const bool has_pass = linear.bias_grad && linear.m > 1024;
+  return has_pass ? PlanFastest(linear, gpu) : LinearPlan{LinearKernel::kSteps};
 }
 
 }  // namespace
 
 LinearPlan Plan(const LinearGrad& linear, const Gpu& gpu, Arena& arena) {
   LinearPlan plan = ChooseKernel(linear, gpu);
+  if (!plan.leaves_partials()) return plan;
   plan.weight_sums = arena.Take<float>(plan.slabs * linear.k * linear.n);
-  plan.bias_sums = arena.Take<float>(plan.slabs * plan.tiles_k * linear.n);
+  plan.bias_sums = arena.Take<float>(plan.bias_rows() * linear.n);
   return plan;
 }
 

@@ -25,7 +25,7 @@ Status LaunchMainloop(const Kernel& kernel, const Plan& plan, const Queue& queue
     if constexpr (!IsOffered(kMainloop, kIndex, Kernel::Format::Cost(kBackward), kDense)) {
       return {"the plan names a tile that this format lacks"};
     } else if constexpr (kMainloop == Mainloop::kDirect) {
-      return LaunchDirect<Shape, kIndex + 1>(kernel, plan, queue);
+      return LaunchDirect<Shape, DirectFragments(kIndex)>(kernel, plan, queue);
     } else if constexpr (kMainloop == Mainloop::kMma) {
       return LaunchMma<Shape>(kernel, plan, queue);
     } else if constexpr (kMainloop == Mainloop::kGemv) {

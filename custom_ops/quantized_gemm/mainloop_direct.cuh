@@ -1,12 +1,12 @@
-// The fused mainloop for the forward of up to 8 tokens, as in decoding, on a format that stores a
+// The fused mainloop for the forward of up to 16 tokens, as in decoding, on a format that stores a
 // channel's codes together: out^T = A @ in^T, with A dequantized in registers (tile.cuh).
 //
 // Such a product takes a few microseconds, so its start and its end count as much as its bytes. The
 // codes therefore go straight from global memory to registers, and no sum leaves its thread block.
 // A team of up to 16 warps shares one or two fragments of channels, and its warps take the steps
 // along K in turn. In a step, lane (row, pair) reads one piece, 16 bytes of adjacent k, from each
-// of its channels, and the same k of token `row`. The order of k within an mma.sync does not matter
-// as long as both operands have the same, so no lane needs another's values.
+// of its channels, and the same k of tokens `row` and `row + 8`. The order of k within an mma.sync
+// does not matter as long as both operands have the same, so no lane needs another's values.
 //
 //                 pair 0     pair 1     pair 2     pair 3
 //     step s      piece 4s   4s + 1     4s + 2     4s + 3
@@ -34,8 +34,9 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
   using T = typename Tile::T;
   using Reader = typename Kernel::Format::template Reader<T>;
   constexpr int kPieceDepth = Reader::kPieceDepth, kStepDepth = 4 * kPieceDepth;
-  constexpr int kInFlight = 2 / kFragments, kPrefetchBytes = 16 << 10;
-  __shared__ float4 sums[Tile::kWarps][kFragments][kWarp];
+  constexpr int kOctets = Tile::kTokens / 8, kVectors = kPieceDepth / 8;
+  constexpr int kInFlight = 2 * kOctets / kFragments, kPrefetchBytes = 16 << 10;
+  __shared__ float4 sums[Tile::kWarps][kFragments][kOctets][kWarp];
   const int depth = kernel.depth, width = kernel.width, team = 1 << team_log2;
   const int warp = threadIdx.x / kWarp, member = warp & (team - 1);
   const int channels = 16 * kFragments * (Tile::kWarps >> team_log2), first = blockIdx.x * channels;
@@ -48,7 +49,7 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
   const Reader reader(kernel.weight, channel + Lane::row());
   const int lane_k = Lane::pair() * kPieceDepth;
   const T* token = static_cast<const T*>(kernel.in) + Lane::row() * depth + lane_k;
-  const int token_depth = Lane::row() < kernel.m ? depth - lane_k : 0;
+  const int tokens_left = static_cast<int>(kernel.m) - Lane::row();
   typename Reader::Piece pieces[kInFlight][2 * kFragments];
   const auto load = [&](int slot, int k) {
     if (k >= depth) return;
@@ -66,10 +67,13 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
   for (int k = member * kStepDepth; k < depth;) {
 #pragma unroll
     for (int slot = 0; slot < kInFlight && k < depth; ++slot, k += stride) {
-      Integers<uint32_t, 4> b[kPieceDepth / 8] = {};
-      if (k < token_depth) {
+      Integers<uint32_t, 4> b[kOctets][kVectors] = {};
 #pragma unroll
-        for (int i = 0; i < kPieceDepth / 8; ++i) b[i] = b[i].Load(token + k + 8 * i);
+      for (int octet = 0; octet < kOctets; ++octet) {
+        if (k + lane_k >= depth || 8 * octet >= tokens_left) continue;
+#pragma unroll
+        for (int i = 0; i < kVectors; ++i)
+          b[octet][i] = b[octet][i].Load(token + 8 * octet * depth + k + 8 * i);
       }
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
@@ -77,9 +81,13 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
         for (int pair = 0; pair < kPieceDepth / 2; pair += 2) {
           uint32_t a[4];
 #pragma unroll
-          for (int i = 0; i < 4; ++i)
+          for (int i = 0; i < 4; ++i) {
             a[i] = Reader::Decode(pieces[slot][2 * f + i % 2], pair + i / 2);
-          Mma<T>(acc[f], a, b[pair / 4].at + pair % 4);
+          }
+#pragma unroll
+          for (int octet = 0; octet < kOctets; ++octet) {
+            Mma<T>(acc[f] + 4 * octet, a, b[octet][pair / 4].at + pair % 4);
+          }
         }
       }
       load(slot, k + kInFlight * stride);
@@ -87,15 +95,22 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
   }
 
 #pragma unroll
-  for (int f = 0; f < kFragments; ++f) sums[warp][f][Lane::index()] = BitCast<float4>(acc[f]);
+  for (int i = 0; i < kFragments * kOctets; ++i) {
+    const float* own = acc[i / kOctets] + i % kOctets * 4;
+    sums[warp][i / kOctets][i % kOctets][Lane::index()] = {own[0], own[1], own[2], own[3]};
+  }
   __syncthreads();
   const int column = channel + 16 * member;
   if (member >= kFragments || column < wanted) return;
   typename Tile::Accumulators whole = {};
 #pragma unroll 4
   for (int other = 0; other < team; ++other) {
-    const float4 part = sums[warp - member + other][member][Lane::index()];
-    whole[0] += part.x, whole[1] += part.y, whole[2] += part.z, whole[3] += part.w;
+#pragma unroll
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const float4 part = sums[warp - member + other][member][octet][Lane::index()];
+      float* total = whole + 4 * octet;
+      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+    }
   }
   const WorkTile work{0, 0, static_cast<int>(kernel.m)};
   AddUpdate<Tile>(whole, kernel, work, column);

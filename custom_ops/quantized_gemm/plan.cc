@@ -23,7 +23,9 @@ const std::deque<KernelName> kMmaKernels = NamesOf("mma.sync", Mainloop::kMma),
                              kWgmmaKernels = NamesOf("wgmma", Mainloop::kWgmma),
                              kGemvKernels = NamesOf("gemv", Mainloop::kGemv);
 const KernelName kDirectKernels[] = {KernelName{"fused, direct, 16 channels"},
-                                     KernelName{"fused, direct, 32 channels"}};
+                                     KernelName{"fused, direct, 32 channels"},
+                                     KernelName{"fused, direct, 16 tokens, 16 warps"},
+                                     KernelName{"fused, direct, 16 tokens, 8 warps"}};
 const KernelName kClusterKernel{"fused, wgmma, split in a cluster"},
     kDequantizeKernel{"dequantize, cuBLASLt"};
 
@@ -75,14 +77,20 @@ void ForEachSplit(Plan plan, Body body) {
   if (most > last_wave) visit(most);
 }
 
-// Calls `body(plan)` for each size of cluster with which all the tiles run at once. A cluster lies
-// within one GPC. Of each 18 SMs, one GPC with 16 can be counted on; and pairs of SMs always fit.
+// A cluster lies within one GPC. Of each 18 SMs, one GPC with 16 can be counted on; and pairs of
+// SMs always fit.
+int ResidentClusters(int cluster, const Gpu& gpu) {
+  return cluster == 2 ? gpu.sm_count / 2 : gpu.sm_count / 18 * (16 / cluster);
+}
+
+// Calls `body(plan)` for each size of cluster with which all the tiles run at once, or which is
+// needed to keep the sums short.
 template <typename Body>
 void ForEachCluster(Plan plan, const Gpu& gpu, Body body) {
   if (!CanCluster(plan.mainloop, plan.shape())) return;
   for (plan.cluster = 2; plan.cluster <= Min(kLargestCluster, plan.steps); ++plan.cluster) {
-    const int most = plan.cluster == 2 ? gpu.sm_count / 2 : gpu.sm_count / 18 * (16 / plan.cluster);
-    if (plan.whole_tiles() > most) return;
+    const bool is_needed = plan.steps * plan.shape().depth > (plan.cluster - 1) * kLongestSum;
+    if (plan.whole_tiles() > ResidentClusters(plan.cluster, gpu) && !is_needed) return;
     plan.blocks = plan.whole_tiles() * plan.cluster;
     body(plan);
   }
@@ -113,7 +121,9 @@ class CostModel {
       others += waves * stores * (1290 + 3.5 * tokens);
     };
     add(plan.whole_tiles() * plan.cluster, CeilDiv(plan.steps, plan.cluster), 1);
-    if (plan.cluster > 1) others += 4320 + 13 * tokens;
+    if (plan.cluster > 1) {
+      others += CeilDiv(plan.blocks, gpu_.sm_count) * (4320 + 13 * tokens);
+    }
     if (plan.shares > 0) {
       const bool straddles = plan.shares % plan.split_tiles != 0;
       add(plan.shares, CeilDiv(plan.split_tiles * plan.steps, plan.shares), 1 + straddles);
@@ -158,26 +168,37 @@ Mainloop TiledMainloop(const FormatCost& cost, int64_t tokens, bool dense, const
   return is_few ? Mainloop::kGemv : Mainloop::kWgmma;
 }
 
-// The direct mainloop cannot split the depth among blocks, so a long one needs many channels.
+// The direct mainloop cannot split the depth among blocks, so a long one needs many channels. With
+// more than 8 tokens, each block must also read twice as much of them.
 bool SuitsDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
-  return cost.piece_depth > 0 && !problem.backward && problem.m <= kDirectTiles[0].tokens &&
-         (problem.depth <= 8192 || problem.width >= 4 * gpu.sm_count);
+  const bool is_few = problem.m <= 8;
+  return cost.piece_depth > 0 && !problem.backward && problem.m <= 16 &&
+         (problem.depth <= (is_few ? 8192 : 4096) ||
+          problem.width >= (is_few ? 4 : 24) * gpu.sm_count);
 }
 
-// While there is more than one wave, a warp takes two fragments, which halves the reads of tokens,
-// and teams shrink until each warp has eight steps or more.
+// If there is more than one wave, the second tile for these tokens makes fewer. Teams then shrink
+// until each warp has eight steps or more.
 Plan PlanDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
-  Plan plan{Mainloop::kDirect, 0};
-  const int warps = plan.shape().warps, wave = gpu.sm_count * plan.shape().blocks_per_sm;
+  Plan plan{Mainloop::kDirect, problem.m <= 8 ? 0 : 2};
   const int64_t steps = CeilDiv(problem.depth, 4 * cost.piece_depth);
-  const auto blocks = [&] {
-    return CeilDiv(problem.width, 16 * (plan.tile + 1) * (warps >> plan.team_log2));
+  const auto fits = [&] {
+    const int teams = plan.shape().warps >> plan.team_log2;
+    plan.blocks = CeilDiv(problem.width, 16 * DirectFragments(plan.tile) * teams);
+    return plan.blocks <= gpu.sm_count * plan.shape().blocks_per_sm;
   };
-  while (1 << plan.team_log2 < warps) ++plan.team_log2;
-  if (blocks() > wave) plan.tile = 1;
-  while (blocks() > wave && plan.team_log2 > 1 && steps < 8 << plan.team_log2) --plan.team_log2;
-  plan.blocks = blocks();
+  plan.team_log2 = std::ilogb(plan.shape().warps);
+  if (!fits()) ++plan.tile, plan.team_log2 = std::ilogb(plan.shape().warps);
+  while (!fits() && plan.team_log2 > 1 && steps < 8 << plan.team_log2) --plan.team_log2;
   return plan;
+}
+
+// The most terms that one accumulator adds up, or kLongestSum if that is more.
+int64_t LongestSum(const Plan& plan) {
+  const bool is_all_split = plan.whole_tiles() == 0;
+  const int64_t steps = is_all_split ? CeilDiv(plan.split_tiles * plan.steps, plan.shares)
+                                     : CeilDiv(plan.steps, plan.cluster);
+  return Max(steps * plan.shape().depth, kLongestSum);
 }
 
 }  // namespace
@@ -189,9 +210,13 @@ Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, co
   const CostModel model(problem, cost, gpu);
   const Mainloop mainloop = TiledMainloop(cost, problem.m, true, gpu);
   const bool competes = cublas != Cublas::kCannot && mainloop == Mainloop::kWgmma && problem.m > 64;
-  double fewest = competes ? model.Cublas(cublas == Cublas::kAfterUpdate) : INFINITY;
+  // Accuracy comes before time. cuBLAS is taken to add a whole sum in one accumulator.
+  std::pair<int64_t, double> least{INT64_MAX, 0};
+  if (competes)
+    least = {Max(problem.depth, kLongestSum), model.Cublas(cublas == Cublas::kAfterUpdate)};
   const auto consider = [&](const Plan& plan) {
-    if (const double cycles = model.Fused(plan); cycles < fewest) best = plan, fewest = cycles;
+    const std::pair price{LongestSum(plan), model.Fused(plan)};
+    if (price < least) best = plan, least = price;
   };
   ForEachTile(problem, cost, gpu, mainloop, true, [&](const Plan& tiled) {
     ForEachSplit(tiled, consider);

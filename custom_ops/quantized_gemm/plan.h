@@ -24,8 +24,10 @@ inline constexpr TileShape kWgmmaTiles[] = {
     {16, 128, 8, 2},       {32, 128, 8, 2},        {64, 128, 8, 1},  {96, 128, 8, 1, true},
     {128, 128, 8, 1},      {144, 128, 8, 1, true}, {160, 128, 8, 1}, {192, 128, 8, 1, true},
     {224, 64, 8, 1, true}, {256, 64, 8, 1}};
-// These have no depth, and another width: a warp of tile i takes i + 1 fragments of 16 channels.
-inline constexpr TileShape kDirectTiles[] = {{8, 0, 16, 2}, {8, 0, 16, 2}};
+// These have no depth, and another width: a warp takes one or two fragments of 16 channels.
+inline constexpr TileShape kDirectTiles[] = {
+    {8, 0, 16, 2}, {8, 0, 16, 2}, {16, 0, 16, 1}, {16, 0, 8, 2}};
+HOST_DEVICE constexpr int DirectFragments(int tile) { return tile == 0 ? 1 : 2; }
 
 constexpr int TileCount(Mainloop mainloop) {
   constexpr size_t kCounts[] = {0, std::size(kMmaTiles), std::size(kWgmmaTiles),
@@ -72,8 +74,8 @@ constexpr int MmaSharedBytes(int tokens, int depth, int stage_bits) {
 // A fused mainloop's work is tiles_across by tiles_down tiles, each of `steps` steps along the
 // depth. `blocks` thread blocks take the tiles in turn, in waves. The tiles of a last, partly
 // filled wave may instead be split (stream-K): their steps are laid end to end, and cut into
-// `shares` equal parts, one for each block. Or, if there is less than one wave, each tile may be
-// split among the blocks of a `cluster`.
+// `shares` equal parts, one for each block. Or, if there is less than one wave or the sums are
+// very long, each tile may be split among the blocks of a `cluster`.
 struct Plan {
   Mainloop mainloop;
   int tile;  // An index into that mainloop's tile shapes.

@@ -9,10 +9,10 @@
 
 #include <iterator>
 
+#include "common/cluster_sum.cuh"
 #include "common/launch.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
-#include "quantized_gemm/cluster_sum.cuh"
 #include "quantized_gemm/store.cuh"
 
 namespace paddle_ext::quantized_gemm {
@@ -105,7 +105,9 @@ struct Ring {
   DEVICE void Finish(typename Tile::Accumulators& acc, const Kernel& kernel, const Plan& plan,
                      const WorkTile& work, float4* partials) {
     if constexpr (Kernel::Scheduler::kSplits && CanCluster(Tile::kMainloop, Tile::kShape)) {
-      if (plan.cluster > 1 && !SumOverCluster<Tile>(acc, plan.cluster, stages)) return;
+      if (plan.cluster > 1 &&
+          !SumOverCluster<kTileFragments, kLargestCluster>(acc, plan.cluster, stages))
+        return;
     }
     Store<Tile>(acc, kernel, work, threadIdx.x / kWarp * 16, partials);
   }
