@@ -37,12 +37,18 @@ TILE_ROWS = (15, 31, 50, 90, 120, 140, 156, 190, 220, 250)
 # (rows, k, n) for both direct kernels, for stream-K, and for a cluster.
 FEW_ROWS_AND_SPLITS = [(3, 448, 80), (8, 2112, 48), (7, 1344, 656), (5, 448, 1040)]
 FEW_ROWS_AND_SPLITS += [(9, 3136, 48), (11, 3136, 400), (120, 3136, 240), (120, 192, 3152)]
+FEW_ROWS_AND_SPLITS += [(13, 448, 80), (16, 1344, 656), (12, 4160, 48)]
+
+# (rows, k, n) for each tile of the linear layer's parameter gradients, and for a cluster.
+PARAM_TILES = [(1031, 264, 56), (1031, 264, 120), (1031, 136, 264), (1031, 136, 504)]
+PARAM_TILES += [(2600, 264, 184), (1031, 136, 264), (1031, 264, 264), (1031, 392, 248)]
 
 
 def _variants():
     """Small cases with ragged edges, which between them launch each of the GPU kernels."""
     yield Linear(rows=531, k=248, n=200, dtype="bfloat16", transposed=True)
-    yield Linear(rows=1031, k=376, n=328)
+    for index, (rows, k, n) in enumerate(PARAM_TILES):
+        yield Linear(rows=rows, k=k, n=n, dtype=HALVES[index % 2], transposed=index >= 5)
     yield Linear(rows=41, k=264, n=24)
     yield Linear(rows=1031, k=19, n=33, dtype="float32")
     yield Linear(rows=1031, k=8, n=40, dtype="float64", wanted=("bias",))
@@ -58,6 +64,9 @@ def _variants():
 
     yield LayerNorm(rows=301, width=13, dtype="float32")
     yield LayerNorm(rows=21, width=1133, dtype="bfloat16", wide_parameters=True)
+    yield LayerNorm(rows=301, width=264, dtype="bfloat16")
+    yield LayerNorm(rows=19, width=1160, dtype="bfloat16", wide_parameters=True)
+    yield LayerNorm(rows=701, width=776, wanted=("x",))
     yield LayerNorm(rows=3, width=16391)
     yield LayerNorm(rows=3, width=8200, dtype="float64")
     yield LayerNorm(rows=19, width=267, variant="generic")
@@ -65,6 +74,8 @@ def _variants():
 
     yield FusedNorm(centered=False, dtype="bfloat16")
     yield FusedNorm(width=77, autograd=True)
+    yield FusedNorm(rows=19, width=264, autograd=True)
+    yield FusedNorm(rows=301, width=264, autograd=True)
     yield FusedNorm(centered=False, has_residual=False, dtype="float32", autograd=True)
     yield FusedNorm(rows=3, width=16391, centered=False, autograd=True)
     yield FusedNorm(rows=19, width=267, variant="generic", autograd=True)
@@ -72,6 +83,9 @@ def _variants():
     yield RankAttention(d=7, c=13, dtype="float64", pages=None, max_size=100)
     yield RankAttention(rows=331, d=127, c=125, max_rank=2, with_helpers=False)
     yield RankAttention(rows=331, d=124, c=68, max_rank=2, tf32=True)
+    yield RankAttention(rows=700, d=90, c=158, max_rank=2)
+    yield RankAttention(rows=1700, d=13, c=124, max_rank=1)
+    yield RankAttention(rows=331, pages=None, crowded=True)
 
     int4 = {"weight_dtype": "int4", "dtype": "bfloat16"}
     layouts = [{"group_size": 128}, int4, {"group_size": 64}, {"group_size": 128, **int4}, {}]
@@ -148,14 +162,18 @@ def _large():
     yield LayerNorm(rows=6, width=4099, variant="generic"), "rows", 2**20 + 6, 90
     yield LayerNorm(rows=6, width=32771), "rows", 2**17 + 6, 90
 
+    yield LayerNorm(rows=6, width=4096, wanted=("x",)), "rows", 2**20 + 6, 90
+
     yield FusedNorm(rows=6, width=4096), "rows", 2**20 + 6, 90
 
     one = {"rows": 8, "max_rank": 1, "pages": None}
     for tf32 in (False, True):
         yield RankAttention(d=8, c=4096, tf32=tf32, **one), "rows", 2**20 + 8, 90
     yield RankAttention(d=4096, c=8, **one), "rows", 2**20 + 8, 90
+    for c, arch in [(8, 80), (96, 90), (128, 90)]:
+        yield RankAttention(d=4096, c=c, **one), "rows", 2**20 + 8, arch
 
-    for rows, arch in [*((m, 90) for m in (6, *TILE_ROWS)), (16, 80), (50, 80)]:
+    for rows, arch in [*((m, 90) for m in (6, *TILE_ROWS)), (17, 80), (50, 80)]:
         yield WeightOnly(rows=rows, k=4096, n=32), "n", 2**20 + 32, arch
     yield WeightOnly(rows=257, k=4096, n=32), "n", 2**20 + 32, 80
     yield WeightOnly(rows=6, k=4096, n=6160), "rows", 2**20 + 6, 90

@@ -7,6 +7,7 @@ ends of the large results, and their sums, must be the small case's.
 import gc
 import itertools
 import math
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -131,8 +132,9 @@ class TestLargeCases(LargeTest):
                 shapes = [*shapes.values(), *(t.shape for t in outputs if t is not None)]
             self.assertGreater(max(map(math.prod, shapes)), 2**32, case)
             reached |= {name for call in calls for name in call.kernels(H100._replace(arch=arch))}
-        # The first is only chosen for at most 2^30 elements. The others are chosen for one wave of
-        # blocks, and share their addressing with kernels that are reached.
-        small = {"cuBLASLt with a bias epilogue", "fused, direct, 16 channels"}
-        small.add("fused, wgmma, split in a cluster")
-        self.assertEqual(set(native().kernel_names()) - reached, small)
+        # The first is only chosen for at most 2^30 elements. The others are for few blocks, or
+        # for other GPUs or dtypes, and share their addressing with kernels that are reached.
+        alike = r"bias epilogue|16 channels|16 warps|in a cluster|one pass, \d|64 x \d+(, fp64)?$"
+        missed = set(native().kernel_names()) - reached
+        self.assertEqual([name for name in missed if not re.search(alike, name)], [])
+        self.assertTrue(any(re.search(r"one pass, \d", name) for name in reached))

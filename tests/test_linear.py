@@ -78,6 +78,13 @@ class TestLinear(OpTest):
             for dtype in HALVES:
                 self.compare(*self.sample((m, k), n, dtype))
 
+    def test_the_last_rows_count_where_cublas_would_split_them_off(self):
+        """cuBLASLt 13.1 on an H100 drops the last rows of weight_grad's sum at these sizes."""
+        for m, k, n in [(8961, 1536, 384), (7681, 512, 512), (4994, 264, 328)]:
+            x, weight, _, dy = self.sample((m, k), n, "bfloat16")
+            grads = ops.linear_v2_grad(*self.tensors(x, weight, None, dy))
+            self.assert_close(grads[1], reference.linear_grad(x, weight, dy)[1])
+
     def test_few_rows(self):
         for m, (k, n), dtype in itertools.product(
             [1, 7, 100, 1024], [(264, 8), (8, 264), (520, 776)], HALVES

@@ -32,6 +32,12 @@ def test_a_row_stays_on_chip_where_it_fits(gpu, width, kernel):
     assert norm_grad(4096, width, gpu=gpu).name == kernel
 
 
+def test_few_rows_and_frozen_parameters_take_one_launch():
+    frozen = norm_grad(16384, 4096, op="layer_norm_grad_for_x")
+    assert norm_grad(512, 4096) == frozen == ("rows and strips", 0)
+    assert norm_grad(512, 4096, variant="fast").name == norm_grad(512, 4099).name == "fast"
+
+
 def test_variants():
     assert norm_grad(64, 64, variant="generic").name == "generic"
     with pytest.raises(ValueError, match=r"variant is 'fast'.*sm_80"):
@@ -96,12 +102,21 @@ def test_weight_only_products_are_fused_until_the_crossover():
             == weight_only(8, gpu, 8, 2048)
             == "fused, direct, 16 channels"
         )
-        assert weight_only(9, gpu, 4) == f"fused, {fused}, 16 tokens"
+        assert weight_only(16, gpu, 4, 2048) == "fused, direct, 16 tokens, 16 warps"
+        assert weight_only(17, gpu, 4).startswith(f"fused, {fused}")
         assert weight_only(last, gpu, 4).startswith(f"fused, {fused}")
         assert weight_only(last + 1, gpu, 4) == "dequantize, cuBLASLt"
     assert weight_only(1, n=28672) == "fused, direct, 32 channels"
     assert weight_only(20000, bits=4, n=11008) == "fused, wgmma, 256 tokens"
-    assert weight_only(16, Gpu(120, 170, 99 * 1024)) == "fused, mma.sync, 16 tokens"
+    assert weight_only(17, Gpu(120, 170, 99 * 1024)).startswith("fused, mma.sync")
+
+
+@pytest.mark.parametrize("m", [300, 3000, 20000])
+def test_a_long_sum_is_split(m):
+    tensors = {"x": ([m, 27648], "float16"), "weight": ([5120, 27648], "int8")}
+    kernel = kernel_for("weight_only_linear", gpu=H100, weight_scale=([5120], "float16"), **tensors)
+    assert kernel.name.startswith("fused")
+    assert kernel.name.endswith("split in a cluster") or (m == 300 and kernel.workspace_bytes > 0)
 
 
 def test_2_bit_products_are_fused_until_the_crossover_in_a_bounded_workspace():
@@ -132,9 +147,10 @@ def test_linear_gradients_are_fused_where_that_wins():
         ).name
 
     assert kernel(64, 64) == kernel(256, 256) == "one pass, wgmma"
-    assert kernel(768, 3072) == kernel(760, 1144) == "cuBLASLt, weight and bias in one pass"
+    for k, n, m in [(768, 3072, 65536), (760, 1144, 65536), (1024, 1024, 9915), (1024, 4096, 4096)]:
+        assert kernel(k, n, m=m).startswith("cuBLASLt, weight and bias in one pass")
     assert kernel(1024, 1024, m=512) == "cuBLASLt with a bias epilogue"
-    assert kernel(4096, 4096) == "cuBLASLt, column sum"
+    assert kernel(6400, 1600, m=4096) == "cuBLASLt, column sum"
     others = [kernel(264, 256), kernel(64, 60), kernel(64, 64, "float32"), kernel(64, 64, gpu=A100)]
     assert all(name.startswith("cuBLASLt") for name in others)
 

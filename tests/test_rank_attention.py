@@ -1,7 +1,7 @@
 import itertools
 
 import numpy as np
-from support import OpTest, also_as_sm80, also_on_gpu
+from support import OpTest, also_as_sm80, also_as_sm86, also_on_gpu
 
 from paddle_ext import functional, ops
 from paddle_ext.check import reference
@@ -10,6 +10,7 @@ from paddle_ext.check.samples import page_views
 
 @also_on_gpu
 @also_as_sm80
+@also_as_sm86
 class TestRankAttention(OpTest):
     def sample(self, table, d, c, dtype="float32"):
         """x, rank_offset, rank_param and out_grad."""
@@ -23,6 +24,9 @@ class TestRankAttention(OpTest):
         table[:, 2::2] = self.rng.integers(0, rows, (rows, max_rank))
         table[:, 2::2][table[:, 1::2] < 1] = 2**31 - 1  # A dead slot's row is never read.
         return table
+
+    def zipf(self, rows):
+        return (rows * self.rng.random((rows, 3)) ** 4).astype("int32")
 
     def results(self, arrays, **options):
         """out, x_grad and rank_param_grad."""
@@ -82,6 +86,7 @@ class TestRankAttention(OpTest):
     def test_enough_rows_for_wide_tiles_and_long_slices(self):
         self.compare(page_views(self.rng, 9000, 3, [3]), 128, 128)
         self.compare(page_views(self.rng, 9000, 3, [3]), 127, 255)
+        self.compare(page_views(self.rng, 9000, 3, [3]), 150, 90)
         self.compare(page_views(self.rng, 100000, 3, [3]), 4, 8)
         self.compare(page_views(self.rng, 300, 2, [2]), 1100, 2000)
 
@@ -96,6 +101,25 @@ class TestRankAttention(OpTest):
         one_peer = self.any_table(600, 3)
         one_peer[:, 2::2] = 5
         self.compare(one_peer, 8, 8)
+
+    def test_rows_that_many_pairs_name(self):
+        """Runs around the shortest that is summed first, and trees of one to four levels."""
+        for rows, d, c, dtype in [(300, 20, 130, "float64"), (40000, 12, 9, "float32")]:
+            for peers in [0, self.rng.integers(0, rows // 15, (rows, 3)), self.zipf(rows)]:
+                table = page_views(self.rng, rows, 3, [3])
+                table[:, 2::2] = peers
+                self.compare(table, d, c, dtype)
+        table[:, 0] = table[:, 1::2] = 1
+        table[:, 2::2] = rows - 1
+        self.compare(table, 4, 4)
+
+    def test_tensor_cores_keep_the_accuracy_of_float32(self):
+        """Positive terms, on which truncation would add up, and values of every magnitude."""
+        for (rows, d, c), scale in itertools.product([(9000, 128, 128), (70, 900, 20)], (1, 1e-15)):
+            x, table, param, dy = self.sample(page_views(self.rng, rows, 3, [3]), d, c)
+            arrays = [np.abs(x) * np.float32(scale), table, np.abs(param), np.abs(dy)]
+            for result, exact in zip(self.results(arrays), self.exact(arrays), strict=True):
+                np.testing.assert_allclose(result, exact, rtol=3e-6)
 
     def test_empty(self):
         for rows, d, c in [(0, 4, 8), (5, 0, 8), (5, 4, 0)]:
@@ -118,19 +142,23 @@ class TestRankAttention(OpTest):
                 self.assertEqual(error > 2e-5, self.device == "gpu")
 
     def test_inf_and_nan_reach_only_what_depends_on_them(self):
-        arrays = self.sample(page_views(self.rng, 200, 3, [1, 2, 3]), 8, 12)
-        arrays[2][2 * 8 + 1, 5] = np.inf
-        arrays[3][17, 3] = np.nan
-        with np.errstate(invalid="ignore"):
-            for result, exact in zip(self.results(arrays), self.exact(arrays), strict=True):
-                np.testing.assert_array_equal(np.isfinite(result), np.isfinite(exact))
+        for rows, d, c in [(200, 8, 12), (9000, 128, 128)]:
+            arrays = self.sample(page_views(self.rng, rows, 3, [1, 2, 3]), d, c)
+            arrays[2][2 * d + 1, 5] = np.inf
+            arrays[3][17, 3] = np.nan
+            with np.errstate(invalid="ignore"):
+                for result, exact in zip(self.results(arrays), self.exact(arrays), strict=True):
+                    np.testing.assert_array_equal(np.isfinite(result), np.isfinite(exact))
 
     def test_the_same_bits_every_time(self):
-        arrays = self.sample(self.any_table(5000, 3), 32, 48)
-        first = self.results(arrays)
-        for _ in range(5):
-            for again, expected in zip(self.results(arrays), first, strict=True):
-                self.assert_same_bits(again, expected)
+        crowded = self.any_table(5000, 3)
+        crowded[:, 2::2] = self.zipf(5000)
+        for table, c in [(self.any_table(5000, 3), 48), (crowded, 128)]:
+            arrays = self.sample(table, 32, c)
+            first = self.results(arrays)
+            for _ in range(5):
+                for again, expected in zip(self.results(arrays), first, strict=True):
+                    self.assert_same_bits(again, expected)
 
     def test_indices_out_of_range(self):
         for column, value in [(0, 4), (1, 4), (2, 90), (2, -1), (2, 2**40)]:

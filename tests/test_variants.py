@@ -5,7 +5,7 @@ from family_support import FamilyTest, for_each_family, native_calls
 from support import also_as_sm80, also_as_sm86, also_on_gpu
 
 from paddle_ext._runtime.loading import native
-from paddle_ext.report import H100
+from paddle_ext.report import A100, H100, Gpu
 
 
 @also_on_gpu
@@ -24,6 +24,7 @@ class TestTheTable(FamilyTest):
         with native_calls() as calls:
             for case in VARIANTS:
                 self.run_case(case, case.inputs(self.rng))
-        gpus = [H100._replace(arch=arch, sm_count=FEW_SMS) for arch in (80, 90)]
+        gpus = [H100, A100, Gpu(86, 0, 99 * 1024)]
+        gpus = [gpu._replace(sm_count=FEW_SMS) for gpu in gpus]
         reached = {name for call in calls for gpu in gpus for name in call.kernels(gpu)}
         self.assertEqual(reached, set(native().kernel_names()))

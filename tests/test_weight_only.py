@@ -68,6 +68,7 @@ class TestEveryTile(WeightOnlyTest):
             self.compare(*size, *layout)
         self.compare([2040, 4100], 2112, 2192, "bfloat16", 4, 128)  # Several deep parts to a block.
         self.compare([32769], 128, 80, "float16", 8, 64)  # Past the crossover.
+        self.compare([2300], 28672, 2048, "bfloat16", 4, 128)  # Long sums, in several waves.
 
 
 @also_on_gpu

@@ -1,13 +1,24 @@
 #include "linear/plan.h"
 
+#include <deque>
+
 namespace paddle_ext::linear {
 namespace {
 
 constexpr int64_t kMostItems = 1 << 20, kMostPartialBytes = 48 << 20;
 
 const KernelName kStepsKernel{"cuBLASLt, column sum"}, kNarrowKernel{"one pass, wgmma"},
-    kParamGradKernel{"cuBLASLt, weight and bias in one pass"},
+    kClusterKernel{"cuBLASLt, weight and bias in one pass, split in a cluster"},
     kEpilogueKernel{"cuBLASLt with a bias epilogue"};
+
+const std::deque<KernelName> kTileKernels = [] {
+  std::deque<KernelName> names;
+  for (const ParamTile& tile : kParamTiles) {
+    names.emplace_back("cuBLASLt, weight and bias in one pass, " + std::to_string(tile.rows) +
+                       " x " + std::to_string(tile.columns));
+  }
+  return names;
+}();
 
 Choice ChooseSteps(bool multiplies, const ColumnSum& bias, const Gpu& gpu) {
   const int64_t sums = bias.out ? Plan(bias, gpu).workspace_bytes : 0;
@@ -18,7 +29,7 @@ Choice ChooseSteps(bool multiplies, const ColumnSum& bias, const Gpu& gpu) {
 // TMA needs rows of whole 16-byte vectors, and counts rows in 32 bits.
 bool CanFuse(const LinearGrad& linear, const Gpu& gpu) {
   return gpu.arch == 90 && SizeOf(linear.dtype) == 2 && linear.weight_grad && linear.k > 0 &&
-         linear.k % 8 == 0 && linear.n % 8 == 0 && linear.m < 1 << 30 &&
+         linear.n > 0 && linear.k % 8 == 0 && linear.n % 8 == 0 && linear.m < 1 << 30 &&
          !(linear.bias_grad && linear.scalar_bias);
 }
 
@@ -31,6 +42,8 @@ LinearPlan PlanNarrow(const LinearGrad& linear, const Gpu& gpu) {
 // Calls `body(plan)` for each way to run LinearKernel::kParamGrad.
 template <typename Body>
 void ForEachTiling(const LinearGrad& linear, const Gpu& gpu, Body body) {
+  const int64_t slab_bytes = linear.k * linear.n * sizeof(float);
+  const int most_slabs = Clamp(kMostPartialBytes / slab_bytes, 1, linear.m / kBoxSide);
   for (int tile = 0; tile < static_cast<int>(std::size(kParamTiles)); ++tile) {
     const auto [rows, columns, step_cost] = kParamTiles[tile];
     const int64_t tiles_k = CeilDiv(linear.k, linear.transpose_weight ? columns : rows);
@@ -39,9 +52,9 @@ void ForEachTiling(const LinearGrad& linear, const Gpu& gpu, Body body) {
     const bool is_small = rows * columns <= 128 * 128;
     const int64_t most_items = is_small ? gpu.sm_count : kMostItems;
     if (tiles_k < kFewestParamTilesK) continue;
-    for (int slabs = CeilDiv(linear.m, kLongestSum); slabs * kBoxSide <= linear.m; ++slabs) {
-      const int64_t partial_bytes = (slabs > 1) * slabs * linear.k * linear.n * sizeof(float);
-      if (tiles_k * tiles_n * slabs > most_items || partial_bytes > kMostPartialBytes) break;
+    for (int slabs = Min(CeilDiv(linear.m, kLongestSum), most_slabs); slabs <= most_slabs;
+         ++slabs) {
+      if (tiles_k * tiles_n * slabs > most_items) break;
       LinearPlan plan{LinearKernel::kParamGrad, static_cast<int>(tiles_k),
                       static_cast<int>(tiles_n), slabs, tile};
       body(plan);
@@ -93,11 +106,13 @@ LinearPlan Plan(const LinearGrad& linear, const Gpu& gpu, Arena& arena) {
 
 Choice Choose(const LinearGrad& linear, const Gpu& gpu) {
   Arena arena;
-  switch (Plan(linear, gpu, arena).kernel) {
+  const LinearPlan plan = Plan(linear, gpu, arena);
+  switch (plan.kernel) {
     case LinearKernel::kNarrow:
       return {kNarrowKernel, arena.bytes()};
     case LinearKernel::kParamGrad:
-      return {kParamGradKernel, Max(arena.bytes(), kGemmWorkspaceBytes)};
+      return {plan.cluster > 1 ? kClusterKernel : kTileKernels[plan.tile],
+              Max(arena.bytes(), kGemmWorkspaceBytes)};
     case LinearKernel::kEpilogue:
       return {kEpilogueKernel, kGemmWorkspaceBytes};
     default:

@@ -173,6 +173,7 @@ Mainloop TiledMainloop(const FormatCost& cost, int64_t tokens, bool dense, const
 bool SuitsDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
   const bool is_few = problem.m <= 8;
   return cost.piece_depth > 0 && !problem.backward && problem.m <= 16 &&
+         (is_few || problem.width >= 32) &&
          (problem.depth <= (is_few ? 8192 : 4096) ||
           problem.width >= (is_few ? 4 : 24) * gpu.sm_count);
 }

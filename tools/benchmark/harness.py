@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
+import random
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 import paddle
 import torch
+import upstream
 from paddle.device.cuda.graphs import CUDAGraph
 
 from paddle_ext import kernel_for, ops
@@ -77,6 +80,24 @@ def _draw(described: samples.Input) -> torch.Tensor:
 
 def draw(inputs: samples.Inputs) -> dict[str, torch.Tensor]:
     return {name: None if each is None else _draw(each) for name, each in inputs.items()}
+
+
+def upstream_peer(name: str, temporary_bytes: int, *arguments: Any) -> dict[str, Call]:
+    """The column of Paddle's own kernels, where they are built. See tools/upstream."""
+    if not upstream.is_built():
+        return {}
+
+    def call() -> None:
+        size = upstream.SPARE_BYTES + temporary_bytes
+        workspace = torch.empty(size, dtype=torch.uint8, device="cuda")
+        upstream.launch(name, torch.cuda.current_stream().cuda_stream, workspace, *arguments)
+
+    return {"Paddle": call}
+
+
+def random_rows(rng: random.Random, least: int, most: int) -> int:
+    """Uniform in its logarithm."""
+    return round(math.exp(rng.uniform(math.log(least), math.log(most))))
 
 
 def kernel_of(form: str, **arguments: Any) -> Kernel:

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
-from benchmark.harness import Call, Case, Sample, kernel_of, normal
+from benchmark.harness import Call, Case, Sample, kernel_of, normal, upstream_peer
 from paddle_ext.check import families
 from paddle_ext.check.families.base import backward_of
 
 BF16, FP32, FP64 = "bfloat16", "float32", "float64"
 MAIN = [(16384, 768), (16384, 1024), (16384, 4096), (8192, 5120), (8192, 8192), (4096, 16384)]
 MAIN += [(262144, 128)]
+SMALL = [(512, 4096), (2048, 1024), (4096, 768)]
 WIDTHS = [64, 96, 128, 192, 256, 320, 384, 512, 576, 640, 768, 896, 1024, 1133, 1152, 1280, 1536]
 WIDTHS += [1600, 2048, 2304, 2560, 3072, 3584, 4096, 5120, 6144, 7168, 8192, 10240, 12288, 14336]
 WIDTHS += [16384, 18432, 20480, 32768]
@@ -55,16 +56,27 @@ class Norm(Sample):
         arguments = (self.dy, self.x, [self.width], mean, rstd, self.scale, self.bias, [True] * 3)
         backward = torch.ops.aten.native_layer_norm_backward
         peers = {"PyTorch": lambda: backward(*arguments)}
+        if self.x.dtype != torch.float64:
+            saved = (self.x, self.scale, mean, self.x.float().var(-1, correction=0), self.dy)
+            grads = map(torch.empty_like, (self.x, self.scale, self.bias))
+            sizes = (*self.x.shape, self.x.element_size())
+            peers |= upstream_peer("layer_norm_grad", 128 * self.width, *saved, *grads, *sizes)
         if not compiled:
             return peers
+        if importlib.util.find_spec("cudnn"):
+            importlib.import_module("cudnn.ops.norm.layernorm")  # Registers the op.
+            tensors = (self.dy, self.x, self.scale.float()[None], mean, rstd)
+            peers["cuDNN"] = lambda: torch.ops.cudnn.layernorm_bwd(
+                *(tensor[..., None, None] for tensor in tensors)
+            )
         torch.compiler.reset()
         fused = torch.compile(lambda *arguments: backward(*arguments), dynamic=False)
         peers["torch.compile"] = lambda: fused(*arguments)
         if importlib.util.find_spec("liger_kernel"):
             from liger_kernel.ops.layer_norm import layer_norm_backward
 
-            saved = (self.dy, self.x, self.scale, self.bias, mean.view(-1), rstd.view(-1))
-            peers["Liger"] = lambda: layer_norm_backward(*saved)
+            given = (self.dy, self.x, self.scale, self.bias, mean.view(-1), rstd.view(-1))
+            peers["Liger"] = lambda: layer_norm_backward(*given)
         return peers
 
     def backward(self, compiled: bool = False) -> Case:
@@ -120,7 +132,7 @@ class Norm(Sample):
 def _main_shapes() -> Iterator[Norm]:
     yield from (Norm(*shape) for shape in MAIN)
     yield Norm(16384, 4096, FP32)
-    yield Norm(512, 4096)
+    yield from (Norm(*shape) for shape in SMALL)
 
 
 def _sweep() -> Iterator[Norm]:

@@ -1,14 +1,16 @@
-"""The weight-only linear layer at random sizes, which no kernel was tuned on."""
+"""The ops at seeded random sizes, which no kernel was tuned on."""
 
 from __future__ import annotations
 
-import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
-from benchmark.harness import Case
+from benchmark.harness import Case, random_rows
+from benchmark.linear import Linear
+from benchmark.norms import Norm
+from benchmark.rank_attention import Attention
 from benchmark.weight_only import Layer
 
 COUNT, MOST_ROWS = 60, 20000
@@ -29,18 +31,56 @@ MODELS = {
     "ERNIE-4.5-21B": (2560, 12288, 3584),
 }
 
+# The same for encoders, whose linear layers have a bias and whose norms are layer norms.
+ENCODERS = {
+    "BERT-base": (768, 3072, 2304),
+    "BERT-large": (1024, 4096, 3072),
+    "ViT-H": (1280, 5120, 3840),
+}
 
-def sizes(seed: int) -> Iterator[tuple[int, int, int]]:
+
+def sizes(
+    models: Mapping[str, tuple[int, int, int]], least_rows: int
+) -> Iterator[tuple[int, int, int]]:
     """M, N and K. M is uniform in its logarithm, and N and K are those of a model's layer."""
-    rng = random.Random(seed)
+    rng = random.Random(torch.initial_seed())
     for _ in range(COUNT):
-        hidden, inner, qkv = rng.choice(list(MODELS.values()))
+        hidden, inner, qkv = rng.choice(list(models.values()))
         n, k = rng.choice([(qkv, hidden), (hidden, hidden), (inner, hidden), (hidden, inner)])
-        yield round(math.exp(rng.uniform(0, math.log(MOST_ROWS)))), n, k
+        yield random_rows(rng, least_rows, MOST_ROWS), n, k
 
 
-def cases(bits: int, backward: bool) -> Iterator[Case]:
-    for m, n, k in dict.fromkeys(sizes(torch.initial_seed())):
-        case = Layer(n, k, bits, 128 if bits == 4 else -1).case(m, backward)
-        case.peers.clear()
-        yield case
+def _alone(case: Case) -> Case:
+    case.peers.clear()
+    return case
+
+
+def weight_only(bits: int, backward: bool) -> Iterator[Case]:
+    for m, n, k in dict.fromkeys(sizes(MODELS, 1)):
+        yield _alone(Layer(n, k, bits, 128 if bits == 4 else -1).case(m, backward))
+
+
+def linear() -> Iterator[Case]:
+    narrower = {name: widths for name, widths in MODELS.items() if widths[0] <= 4096}
+    for index, (m, n, k) in enumerate(dict.fromkeys(sizes(narrower | ENCODERS, 4096))):
+        yield _alone(Linear(m, k, n, transposed=index % 4 == 3).backward())
+
+
+def layer_norm() -> Iterator[Case]:
+    """12 to 100 million elements."""
+    rng = random.Random(torch.initial_seed())
+    for _ in range(COUNT):
+        width = rng.choice(list((MODELS | ENCODERS).values()))[0]
+        yield _alone(Norm(random_rows(rng, 12 * 10**6, 10**8) // width, width).backward())
+
+
+def _attentions() -> Iterator[Attention]:
+    """B from 16,384 on, and any D and C from 128 to 384."""
+    rng = random.Random(torch.initial_seed())
+    for _ in range(COUNT):
+        yield Attention(random_rows(rng, 16384, 65536), *(rng.randint(128, 384) for _ in "dc"))
+
+
+def rank_attention(backward: bool) -> Iterator[Case]:
+    for attention in _attentions():
+        yield from [attention.param_grad()] if backward else attention.products()

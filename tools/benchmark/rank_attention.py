@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from benchmark.harness import Case, Sample, kernel_of, to_torch
+from benchmark.harness import Call, Case, Sample, kernel_of, to_torch, upstream_peer
 from paddle_ext import functional, ops
 from paddle_ext._runtime.dispatch import GradientOp
 from paddle_ext.check import families
 
-SHAPES = [(4096, 128, 128), (32768, 128, 128), (8192, 512, 256)]
+SHAPES = [(4096, 128, 128), (16384, 128, 128), (32768, 128, 128), (8192, 512, 256)]
 _BACKWARD = GradientOp("rank_attention_backward", ("x", "rank_param"))
 
 
@@ -19,13 +19,23 @@ class Attention(Sample):
     """The family runs both gradients at once. Here each is timed alone, and so is `out`."""
 
     def __init__(
-        self, rows: int, d: int, c: int, max_rank: int = 3, pages: Sequence[int] = ()
+        self,
+        rows: int,
+        d: int,
+        c: int,
+        max_rank: int = 3,
+        pages: Sequence[int] = (),
+        crowded: bool = False,
     ) -> None:
+        """In a crowded table, every row names row 0 as each of its peers."""
         sizes = tuple(pages or [max_rank])
         super().__init__(
             families.RankAttention(rows=rows, d=d, c=c, max_rank=max_rank, pages=sizes)
         )
         self.x, self.table, self.param, self.dy = vars(self.torch).values()
+        if crowded:
+            self.table[:, 2::2] = 0
+            torch.cuda.synchronize()
         x, table, param, self.out_grad = self.paddle.values()
         self.inputs, self.max_rank = (x, table, param), max_rank
         self.arguments = {"x": x, "rank_offset": table, "rank_param": param, "max_rank": max_rank}
@@ -34,7 +44,7 @@ class Attention(Sample):
             self.table[:, 0] == torch.arange(1, max_rank + 1, device="cuda")[:, None]
         ).float()
         self.label = f"{rows} x {d} x {c}" + (f", R = {max_rank}" if max_rank != 3 else "")
-        self.label += ", skewed" if pages else ""
+        self.label += ", skewed" if pages else ", crowded" if crowded else ""
 
     def _exact(self) -> list[torch.Tensor]:
         """out, x_grad and rank_param_grad."""
@@ -47,10 +57,16 @@ class Attention(Sample):
     def _sgemm(self) -> torch.Tensor:
         return self.input_help.T @ self.dy
 
-    def _upstream(self) -> torch.Tensor:
-        return self.ranks @ (self.input_help[:, :, None] * self.dy[:, None, :]).flatten(1)
+    def _upstream(self, name: str, *tensors: torch.Tensor) -> dict[str, Call]:
+        """Paddle keeps an [R D, C] matrix for each row. Its forward counts those in 32 bits."""
+        elements = self.input_help.numel() * self.dy.shape[1]
+        if name == "rank_attention" and elements >= 2**31:
+            return {}
+        sizes = (len(self.x), self.max_rank, self.x.shape[1], self.dy.shape[1])
+        return upstream_peer(name, 4 * elements, *tensors, *sizes)
 
     def param_grad(self, with_upstream: bool = False) -> Case:
+        saved = (self.input_help, self.table[:, 0].float(), self.dy)
         return Case(
             self.label,
             lambda: [
@@ -61,16 +77,21 @@ class Attention(Sample):
                 "rank_attention_grad_for_rank_param", **self.arguments, out_grad=self.out_grad
             ),
             floor=self._sgemm,
-            peers={"upstream's steps": self._upstream} if with_upstream else {},
+            peers=self._upstream("rank_attention_grad", *saved, torch.empty_like(self.param))
+            if with_upstream
+            else {},
         )
 
-    def products(self) -> Iterator[Case]:
+    def products(self, with_upstream: bool = False) -> Iterator[Case]:
+        outputs = map(torch.empty_like, (self.input_help, self.dy, self.ranks[0]))
+        tensors = (self.x, self.table, self.param, *outputs)
         yield Case(
             f"forward, {self.label}",
             lambda: [functional.rank_attention(*self.inputs, self.max_rank)],
             lambda: self._exact()[:1],
             kernel_of("rank_attention_out", **self.arguments),
             floor=self._sgemm,
+            peers=self._upstream("rank_attention", *tensors) if with_upstream else {},
         )
         yield Case(
             f"x's gradient, {self.label}",
@@ -97,6 +118,11 @@ def param_grad() -> Iterator[Case]:
 
 def products() -> Iterator[Case]:
     for shape in SHAPES:
-        yield from Attention(*shape).products()
+        yield from Attention(*shape).products(with_upstream=True)
     for attention in _sweep():
         yield from attention.products()
+
+
+def crowded() -> Iterator[Case]:
+    for is_crowded in (False, True):
+        yield [*Attention(20000, 128, 128, crowded=is_crowded).products()][1]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import datetime
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import paddle
 import torch
+import upstream
 
 from benchmark import (
     block,
@@ -29,6 +31,7 @@ from paddle_ext._runtime.compat import builtins_work_on_gpu
 
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "layer_norm_grad": norms.backward,
+    "layer_norm_grad_random": random_sizes.layer_norm,
     "layer_norm": norms.forward,
     "layer_norm_grad_sweep": norms.backward_sweep,
     "layer_norm_sweep": norms.forward_sweep,
@@ -36,7 +39,11 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "winx_unzip": wintx.unzip,
     "rank_attention_grad": rank_attention.param_grad,
     "rank_attention": rank_attention.products,
+    "rank_attention_grad_random": partial(random_sizes.rank_attention, True),
+    "rank_attention_random": partial(random_sizes.rank_attention, False),
+    "rank_attention_crowded": rank_attention.crowded,
     "linear_v2_grad": linear.backward,
+    "linear_v2_grad_random": random_sizes.linear,
     "linear_v2": linear.forward,
     "weight_only_linear_grad": weight_only.backward,
     "weight_only_linear": weight_only.forward,
@@ -44,7 +51,9 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "weight_only_zero_point": weight_only.zero_point,
     "weight_only_fp8_grad": weight_only.fp8,
     **{
-        f"weight_only_random_int{bits}{suffix}": partial(random_sizes.cases, bits, bool(suffix))
+        f"weight_only_random_int{bits}{suffix}": partial(
+            random_sizes.weight_only, bits, bool(suffix)
+        )
         for bits in (4, 8)
         for suffix in ("", "_grad")
     },
@@ -66,7 +75,7 @@ def measure(case: Case) -> dict[str, float]:
     graphs |= {name: harness.torch_graph(call) for name, call in case.peers.items()}
     graphs |= {name: harness.PaddleGraph(call) for name, call in case.paddle_peers.items()}
     if case.builtin and builtins_work_on_gpu() and (builtin := case.builtin()):
-        graphs["Paddle"] = harness.PaddleGraph(builtin)
+        graphs["Paddle's op"] = harness.PaddleGraph(builtin)
     return harness.time_graphs(graphs)
 
 
@@ -77,6 +86,8 @@ def measure_suites(names: Sequence[str], seed: int = 0) -> tuple[list[Result], l
         f"{torch.cuda.get_device_name()}, Paddle {paddle.__version__}, "
         f"PyTorch {torch.__version__}, {datetime.date.today()}"
     )
+    if not upstream.is_built():
+        print(upstream.HOW_TO_BUILD, file=sys.stderr)
     results, errors = [], []
     for suite in names:
         for case in SUITES[suite]():

@@ -11,7 +11,16 @@ import torch
 import triton
 import triton.language as tl
 
-from benchmark.harness import Case, Sample, kernel_of, normal, to_paddle, to_torch
+from benchmark.harness import (
+    Call,
+    Case,
+    Sample,
+    kernel_of,
+    normal,
+    to_paddle,
+    to_torch,
+    upstream_peer,
+)
 from paddle_ext import ops, quant
 from paddle_ext.check import families
 
@@ -80,12 +89,17 @@ class Layer:
         def product(weight: torch.Tensor) -> torch.Tensor:
             return dy.to(weight.dtype) @ weight if backward else x.to(weight.dtype) @ weight.T
 
+        peers: dict[str, Call] = {"upstream's steps": lambda: product(self._dequantized())}
+        if backward and self.group_size < 0:  # Paddle's gradient takes no groups.
+            tensors = (self.codes, self.scales, dy, torch.empty_like(x))
+            sizes = (m, self.k, self.n, self.bits)
+            peers |= upstream_peer("weight_only_linear_grad", self.dense.nbytes, *tensors, *sizes)
         return sample.case(
             "weight_only_linear_grad" if backward else "weight_only_linear",
             f"{self.label}, M = {m}",
             lambda: [product(self.dense.double())],
             floor=lambda: product(self.dense),
-            peers={"upstream's steps": lambda: product(self._dequantized())},
+            peers=peers,
         )
 
 
