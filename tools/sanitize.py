@@ -36,7 +36,7 @@ CPU_TESTS = [
         "winx_zip",
     ]
 ]
-PRINT_LIMIT = 20
+PRINT_LIMIT = 500_000
 # Each tensor gets an allocation of its own. In Paddle's pool an overrun would land in a neighbour.
 UNPOOLED = {"FLAGS_use_system_allocator": "1"}
 # cuBLAS's kernels are watched too. Left out, they crash under racecheck, and initcheck takes their
@@ -44,7 +44,7 @@ UNPOOLED = {"FLAGS_use_system_allocator": "1"}
 GPU_TOOLS = {
     "memcheck": ["--padding", "256"],
     "racecheck": [],
-    "initcheck": ["--check-api-memory-access", "no"],
+    "initcheck": ["--check-api-memory-access", "no", "--show-backtrace", "no"],
     "synccheck": ["--num-cuda-barriers", "4096"],
 }
 

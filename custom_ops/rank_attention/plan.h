@@ -24,7 +24,7 @@ inline constexpr Tiling kTilings[] = {{Arithmetic::kFp64, 64, 64, 0.5},
                                       {Arithmetic::kTf32, 64, 64, 0.25},
                                       {Arithmetic::kTf32, 64, 128, 0.38},
                                       {Arithmetic::kCorrectedMma, 64, 64, 0.32},
-                                      {Arithmetic::kCorrectedMma, 64, 128, 0.52},
+                                      {Arithmetic::kCorrectedMma, 64, 128, 0.48},
                                       {Arithmetic::kCorrectedWgmma, 128, 96, 0.70},
                                       {Arithmetic::kCorrectedWgmma, 128, 128, 0.84},
                                       {Arithmetic::kCorrectedWgmma, 128, 160, 0.95}};

@@ -104,7 +104,7 @@ DEVICE void Accumulate(Engine& engine, int depth, Fetch fetch) {
   for (int ahead = 0; ahead < depth + (kStages - 1) * kStepDepth<T>; ahead += kStepDepth<T>) {
     WaitForCopies<kStages - 2>();
     __syncthreads();
-    if (ahead < depth && threadIdx.x >= 2 * Engine::kRows - kTileThreads)
+    if (ahead < depth && int(threadIdx.x) >= 2 * Engine::kRows - kTileThreads)
       fetch(a[fill], b[fill], ahead);
     CommitCopies();
     fill = fill + 1 == kStages ? 0 : fill + 1;

@@ -51,7 +51,6 @@ def normal(*shape: int, dtype: torch.dtype = torch.bfloat16, mean: float = 0) ->
 
 
 def to_paddle(tensor: torch.Tensor | None) -> Tensor:
-    """Shares the memory."""
     if tensor is None:
         return None
     torch.cuda.synchronize()

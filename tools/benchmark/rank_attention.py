@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from benchmark.harness import Call, Case, Sample, kernel_of, to_torch, upstream_peer
+from benchmark.harness import Call, Case, Sample, kernel_of, to_paddle, to_torch, upstream_peer
 from paddle_ext import functional, ops
 from paddle_ext._runtime.dispatch import GradientOp
 from paddle_ext.check import families
@@ -35,7 +35,7 @@ class Attention(Sample):
         self.x, self.table, self.param, self.dy = vars(self.torch).values()
         if crowded:
             self.table[:, 2::2] = 0
-            torch.cuda.synchronize()
+            self.paddle["table"] = to_paddle(self.table)
         x, table, param, self.out_grad = self.paddle.values()
         self.inputs, self.max_rank = (x, table, param), max_rank
         self.arguments = {"x": x, "rank_offset": table, "rank_param": param, "max_rank": max_rank}
