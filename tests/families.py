@@ -63,6 +63,7 @@ def _variants():
         yield Experts(rows=rows, hidden=192, inner=320, dtype=HALVES[index % 2])
 
     yield LayerNorm(rows=301, width=13, dtype="float32")
+    yield LayerNorm(rows=67, width=43)
     yield LayerNorm(rows=21, width=1133, dtype="bfloat16", wide_parameters=True)
     yield LayerNorm(rows=301, width=264, dtype="bfloat16")
     yield LayerNorm(rows=19, width=1160, dtype="bfloat16", wide_parameters=True)

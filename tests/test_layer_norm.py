@@ -53,6 +53,7 @@ class TestLayerNorm(NormTest):
     def test_widths_around_every_team_size(self):
         widths = [3, 7, 8, 9, 16, 24, 63, 64, 129, 192, 256, 264, 505, 512, 520, 768, 1024, 1032]
         widths += [1133, 1134, 2048, 2304, 4096, 4104, 5120, 8185, 8191, 8192, 8200, 12288]
+        widths += [11, 19, 21, 39, 41, 47, 1280, 1281]
         for width, dtype in itertools.product(widths, FLOATS):
             self.compare(*self.sample(11, width, dtype))
 

@@ -28,7 +28,7 @@ class TestUpstreamKernelsOnGpu(OpTest):
     def theirs(self, name, inputs, ours, sizes):
         """Paddle's results, in tensors like `ours`."""
         outputs = [self.tensor(np.full_like(to_array(tensor), np.nan)) for tensor in ours]
-        workspace = paddle.empty([upstream.SPARE_BYTES + (64 << 20)], "uint8")
+        workspace = paddle.empty([upstream.SPARE_BYTES + (512 << 20)], "uint8")
         paddle.device.synchronize()
         upstream.launch(name, 0, workspace, *inputs, *outputs, *sizes)
         paddle.device.synchronize()
@@ -65,17 +65,20 @@ class TestUpstreamKernelsOnGpu(OpTest):
                 self.assert_agree(ours, self.theirs("weight_only_linear_grad", inputs, ours, sizes))
 
     def test_rank_attention_and_its_gradient(self):
-        """Also where slots are not ranks, for which Paddle's gradient is not the true one."""
-        shapes = [(250, 3, 10, 15), (300, 3, 128, 128), (500, 2, 65, 130)]
-        for (rows, ranks, d, c), reverses in itertools.product(shapes, (False, True)):
+        shapes = [(250, 3, 10, 15), (300, 3, 128, 128), (500, 2, 65, 130), (4500, 3, 40, 128)]
+        for rows, ranks, d, c in shapes:
             table = page_views(self.rng, rows, ranks, [1, 2, 3, 4])
-            if reverses:
-                table[:, 1:] = table[:, 1:].reshape(rows, ranks, 2)[:, ::-1].reshape(rows, -1)
             inputs = self.tensors(self.normal((rows, d)), table, self.normal((ranks**2 * d, c)))
             dy, sizes = self.tensor(self.normal((rows, c))), (rows, ranks, d, c)
-            with self.subTest(sizes=sizes, reverses=reverses):
+            with self.subTest(sizes=sizes):
                 input_help, _, ins_rank = ours = ops.rank_attention(*inputs, ranks)
                 self.assert_agree(ours, self.theirs("rank_attention", inputs, ours, sizes))
                 saved = (input_help, ins_rank, dy)
                 grad = [ops.rank_attention_grad(*inputs, *saved, ranks)]
                 self.assert_agree(grad, self.theirs("rank_attention_grad", saved, grad, sizes))
+
+                # Where slots are not ranks, only the forwards agree: see docs/differences.md.
+                table[:, 1:] = table[:, 1:].reshape(rows, ranks, 2)[:, ::-1].reshape(rows, -1)
+                inputs[1] = self.tensor(table)
+                ours = ops.rank_attention(*inputs, ranks)
+                self.assert_agree(ours, self.theirs("rank_attention", inputs, ours, sizes))

@@ -2,7 +2,6 @@ import itertools
 
 import ml_dtypes
 import numpy as np
-import paddle
 from support import HALVES, OpTest, also_as_sm80, also_on_gpu, forward_weight, needs_gpu
 
 from paddle_ext import kernel_for, ops, quant
@@ -60,15 +59,35 @@ class TestEveryTile(WeightOnlyTest):
         self.assertEqual(len(tiles), 11)
         self.assertEqual(set(itertools.product(["forward", "backward"], tiles)) - reached, set())
 
-    @needs_gpu
-    def test_every_tile_in_every_format_on_gpu(self):
-        self.device = "gpu"
-        paddle.set_device(self.device)  # The reference rounds as the current device does.
-        for size, layout in itertools.product(self.SIZES, FORMATS):
-            self.compare(*size, *layout)
+
+@needs_gpu
+class TestEveryTileOnGpu(WeightOnlyTest):
+    device = "gpu"
+
+    def in_every_format(self, size):
+        for layout in FORMATS:
+            self.compare(*TestEveryTile.SIZES[size], *layout)
+
+    def test_a_wide_weight(self):
+        self.in_every_format(0)
+
+    def test_a_deep_weight(self):
+        self.in_every_format(1)
+
+    def test_a_square_weight(self):
+        self.in_every_format(2)
+
+    def test_a_weight_of_few_tiles(self):
+        self.in_every_format(3)
+
+    def test_many_rows(self):
         self.compare([2040, 4100], 2112, 2192, "bfloat16", 4, 128)  # Several deep parts to a block.
         self.compare([32769], 128, 80, "float16", 8, 64)  # Past the crossover.
-        self.compare([2300], 28672, 2048, "bfloat16", 4, 128)  # Long sums, in several waves.
+
+    def test_long_sums_in_several_waves_of_clusters(self):
+        native().limit_sms(8)
+        self.compare([700], 28672, 512, "bfloat16", 4, 128)
+        self.compare([300], 512, 40960, "float16", 8, -1)
 
 
 @also_on_gpu

@@ -14,6 +14,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,6 +48,14 @@ GPU_TOOLS = {
     "initcheck": ["--check-api-memory-access", "no", "--show-backtrace", "no"],
     "synccheck": ["--num-cuda-barriers", "4096"],
 }
+# racecheck finds races inside cuBLAS's `nvjet` kernels. Those also write with TMA, which initcheck
+# does not see, so it reports the kernels that read their results. The tests' poison covers those.
+READERS_OF_CUBLAS = "splitKreduce_kernel|lora::Dropout|lora::StoreAdapterGrad|ConvertRun"
+READERS_OF_CUBLAS += "|MmaMainloop<.*wintx::Int2, .*LowRankUpdate"
+FROM_CUBLAS = (
+    r"Race reported between \w+ access at nvjet_"
+    rf"|Uninitialized __global__ memory read.*\n.* at .*(?:{READERS_OF_CUBLAS})"
+)
 
 
 def _find_compute_sanitizer() -> str:
@@ -58,13 +67,9 @@ def _find_compute_sanitizer() -> str:
 
 
 def is_clean(output: str) -> bool:
-    """Whether the tool reported nothing but races inside cuBLAS's kernels.
-
-    racecheck finds such races in some of those for Hopper, whose names start with `nvjet`.
-    """
+    """Whether the tool's reports are all of the two kinds that cuBLAS causes on Hopper."""
     summary = re.search(r"SUMMARY: (\d+) ", output)
-    in_cublas = re.findall(r"Race reported between \w+ access at nvjet_", output)
-    return bool(summary and int(summary[1]) == len(in_cublas) < PRINT_LIMIT)
+    return bool(summary and int(summary[1]) == len(re.findall(FROM_CUBLAS, output)) < PRINT_LIMIT)
 
 
 def on_gpu(tests: list[str], tools: list[str]) -> bool:
@@ -79,6 +84,8 @@ def on_gpu(tests: list[str], tools: list[str]) -> bool:
     def run(tool: str) -> bool:
         command = [sanitizer, "--tool", tool, *GPU_TOOLS[tool]]
         command += ["--report-api-errors", "no", "--print-limit", str(PRINT_LIMIT)]
+        log = Path(logs, tool)  # Apart from pytest's output, which would break its lines.
+        command += ["--log-file", str(log)]
         command += [*PYTEST, "--no-poison", *(tests or GPU_TESTS)]  # Poison would blind initcheck.
         result = subprocess.run(
             command,
@@ -87,12 +94,14 @@ def on_gpu(tests: list[str], tools: list[str]) -> bool:
             capture_output=True,
             text=True,
         )
-        clean = result.returncode == 0 and is_clean(result.stdout)
-        report = result.stdout.splitlines()[-2:] if clean else [result.stdout, result.stderr]
+        reports = log.read_text() if log.exists() else ""
+        clean = result.returncode == 0 and is_clean(reports)
+        outputs = [result.stdout, reports]
+        report = [text.splitlines()[-1] for text in outputs] if clean else [*outputs, result.stderr]
         print("\n".join([f"== {tool}: {'clean' if clean else 'FAILED'}", *report]), flush=True)
         return clean
 
-    with ThreadPoolExecutor(len(tools)) as pool:
+    with tempfile.TemporaryDirectory() as logs, ThreadPoolExecutor(len(tools)) as pool:
         return all(list(pool.map(run, tools)))
 
 

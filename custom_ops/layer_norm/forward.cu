@@ -6,6 +6,8 @@
 //
 //     | h0 h1 h2 | vector 0 | vector 1 | ... | t0 t1 |
 //
+// A very narrow ragged row is all ends, and is read as vectors of one element instead.
+//
 // The variance comes from deviations, so it does not cancel. With a first estimate m,
 //   mean = m + mean(x - m)        variance = mean((x - m)^2) - mean(x - m)^2.
 // The fast kernel keeps the row in registers; the generic one reads it for each of the three steps.
@@ -41,11 +43,10 @@ DEVICE Vector<P, N> LoadUnaligned(const P* from) {
 }
 
 // One thread's view of its team's row. P is the type of the parameters, and Index of a column.
-template <typename T, typename P, bool kRagged, typename Index>
+template <typename T, typename P, int N, bool kRagged, typename Index>
 class Row {
  public:
   using A = Acc<T>;
-  static constexpr int N = kVectorSize<T>;
 
   DEVICE Row(const LayerNorm& norm, const Teams& teams)
       : norm_(norm),
@@ -137,17 +138,17 @@ class Row {
 };
 
 // A thread's share of a row, in registers.
-template <typename T>
+template <typename T, int N>
 struct Share {
-  Vector<T, kVectorSize<T>> vectors[kForwardVectors];
+  Vector<T, N> vectors[kForwardVectors];
   Vector<T, 1> edges[2];
 };
 
-template <typename T, typename P, bool kRagged>
+template <typename T, typename P, bool kRagged, int N = kVectorSize<T>>
 __global__ void __launch_bounds__(kMaxTeamLanes, 2)
     FastForward(const __grid_constant__ LayerNorm norm, Teams teams) {
-  Row<T, P, kRagged, int> row(norm, teams);
-  Share<T> x, residual;
+  Row<T, P, N, kRagged, int> row(norm, teams);
+  Share<T, N> x, residual;
   const auto for_each = [&](auto body) {
 #pragma unroll
     for (int v = 0; v < kForwardVectors; ++v)
@@ -173,7 +174,7 @@ template <typename T, typename P, bool kRagged>
 __global__ void __launch_bounds__(kMaxTeamLanes)
     GenericForward(const __grid_constant__ LayerNorm norm, Teams teams) {
   constexpr int V = kForwardVectors;
-  Row<T, P, kRagged, int64_t> row(norm, teams);
+  Row<T, P, kVectorSize<T>, kRagged, int64_t> row(norm, teams);
   const auto for_each = [&](const void* tensor, auto body) {
     for (int64_t first = 0; row.vector(first).exists; first += V) {
       Vector<T, kVectorSize<T>> x[V];
@@ -200,10 +201,12 @@ Status LaunchForward(const LayerNorm& norm, const Teams& teams, bool fast, const
   const auto launch = [&](auto type, auto parameter) {
     using T = decltype(type);
     using P = decltype(parameter);
-    return DispatchBool(norm.width % kVectorSize<T> != 0, [&](auto ragged) {
-      return LaunchKernel(fast ? FastForward<T, P, ragged()> : GenericForward<T, P, ragged()>,
-                          GridOf(teams, CeilDiv(norm.rows, teams.teams)), queue, norm, teams);
-    });
+    const auto kernel = fast && IsReadByElement(norm) ? FastForward<T, P, false, 1>
+                        : norm.width % kVectorSize<T> != 0
+                            ? fast ? FastForward<T, P, true> : GenericForward<T, P, true>
+                        : fast ? FastForward<T, P, false>
+                               : GenericForward<T, P, false>;
+    return LaunchKernel(kernel, GridOf(teams, CeilDiv(norm.rows, teams.teams)), queue, norm, teams);
   };
   return DispatchFloat(norm.dtype, [&](auto type) {
     return norm.param_dtype == norm.dtype ? launch(type, type)

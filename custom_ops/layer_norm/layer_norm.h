@@ -82,6 +82,9 @@ struct GenericBackwardPlan {
   void *row_means, *partials;
 };
 
+// Whether the fast forward takes a row one element at a time.
+bool IsReadByElement(const LayerNorm& norm);
+
 // A fast plan converts to false where a row does not fit in registers and shared memory, and a plan
 // of strips where that kernel is not the fastest.
 Teams PlanFast(const LayerNorm& norm, const Gpu& gpu);

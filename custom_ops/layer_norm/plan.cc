@@ -40,7 +40,13 @@ int64_t PartialBytes(const LayerNormGrad& norm, int64_t rows) {
 
 }  // namespace
 
+bool IsReadByElement(const LayerNorm& norm) {
+  return IsRagged(norm) && norm.width <= kForwardVectors * VectorSize(norm);
+}
+
 Teams PlanFast(const LayerNorm& norm, const Gpu& gpu) {
+  if (IsReadByElement(norm))
+    return MakeTeams(CeilDiv(norm.width, kForwardVectors), 128, norm.rows, gpu);
   // Each lane of a team can take one element from either end of a ragged row (forward.cu).
   const auto with = [&](int vectors) {
     const int64_t threads = CeilDiv(norm.width / VectorSize(norm), vectors);

@@ -1,8 +1,8 @@
 // Turns the rank table into the lists that the products walk (see plan.h), on the device.
 //
 // Each kernel is a cooperative launch, whose grid synchronizes between its steps. Integer atomics
-// decide only where a list is stored, never the order within it, so the sums that follow keep their
-// bits.
+// decide where a list is stored and how it is linked, never its final order, so the sums that
+// follow keep their bits.
 #include "rank_attention/crowds.cuh"
 
 namespace paddle_ext::rank_attention {

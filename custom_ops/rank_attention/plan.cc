@@ -8,6 +8,7 @@ namespace paddle_ext::rank_attention {
 namespace {
 
 constexpr int64_t kMaxCrowdBytes = 48 << 20;
+constexpr double kResultTime = 9e-4;  // For an SM to store a partial sum, and to add it later.
 
 const std::deque<KernelName> kKernels = [] {
   constexpr const char* kSuffixes[] = {", fp64", "", ", TF32", ", corrected TF32, mma.sync",
@@ -94,9 +95,8 @@ ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena) {
   const int tiling = Fastest(grad, gpu, [&](const Tiling& tiling) {
     const int64_t blocks = tiles_of(tiling) * slices_of(tiling);
     const double results = 1.0 * blocks * tiling.rows * tiling.columns / gpu.sm_count;
-    return CeilDiv(blocks, gpu.sm_count) * tiling.step_time *
-               CeilDiv(table.pairs(), 16 * slices_of(tiling)) +
-           9e-4 * results;
+    const int64_t steps = CeilDiv(table.pairs(), 16 * slices_of(tiling));
+    return CeilDiv(blocks, gpu.sm_count) * steps * tiling.step_time + kResultTime * results;
   });
   const int64_t tiles = tiles_of(kTilings[tiling]);
   const int slices = slices_of(kTilings[tiling]);

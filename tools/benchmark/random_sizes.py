@@ -78,7 +78,8 @@ def _attentions() -> Iterator[Attention]:
     """B from 16,384 on, and any D and C from 128 to 384."""
     rng = random.Random(torch.initial_seed())
     for _ in range(COUNT):
-        yield Attention(random_rows(rng, 16384, 65536), *(rng.randint(128, 384) for _ in "dc"))
+        rows = random_rows(rng, 16384, 65536)
+        yield Attention(rows, rng.randint(128, 384), rng.randint(128, 384))
 
 
 def rank_attention(backward: bool) -> Iterator[Case]:
