@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -72,6 +73,16 @@ def is_clean(output: str) -> bool:
     return bool(summary and int(summary[1]) == len(re.findall(FROM_CUBLAS, output)) < PRINT_LIMIT)
 
 
+def digest(output: str, shown: int = 20) -> str:
+    """The first reports that cuBLAS does not explain, a count for each kernel, and the summary."""
+    reports = re.split(r"^=+ *\n", output, flags=re.MULTILINE)
+    others = [report for report in reports if not re.search(FROM_CUBLAS, report)]
+    places = (re.search(r" at (.*?)(?:\+0x\w+.*)?$", report, re.MULTILINE) for report in others)
+    counts = Counter(place[1] for place in places if place)
+    lines = [f"{count} reports at {kernel}" for kernel, count in counts.most_common()]
+    return "\n".join([*others[:shown], *lines, *re.findall(r".*SUMMARY.*", output)])
+
+
 def on_gpu(tests: list[str], tools: list[str]) -> bool:
     import paddle_ext
     from paddle_ext.report import local_gpu
@@ -96,8 +107,10 @@ def on_gpu(tests: list[str], tools: list[str]) -> bool:
         )
         reports = log.read_text() if log.exists() else ""
         clean = result.returncode == 0 and is_clean(reports)
-        outputs = [result.stdout, reports]
-        report = [text.splitlines()[-1] for text in outputs] if clean else [*outputs, result.stderr]
+        if clean:
+            report = [text.splitlines()[-1] for text in (result.stdout, reports)]
+        else:
+            report = [result.stdout, result.stderr, digest(reports)]
         print("\n".join([f"== {tool}: {'clean' if clean else 'FAILED'}", *report]), flush=True)
         return clean
 

@@ -1,0 +1,36 @@
+"""How tools/sanitize.py reads compute-sanitizer's log."""
+
+import importlib
+from pathlib import Path
+
+import pytest
+
+CUBLAS, OURS = "void cublasLt::splitKreduce_kernel<32>(float *)", "void layer_norm::Forward(Args)"
+
+
+@pytest.fixture
+def sanitize(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "tools")
+    return importlib.import_module("sanitize")
+
+
+def log(kernels, unprinted=0):
+    lines = ["COMPUTE-SANITIZER"]
+    for index, kernel in enumerate(kernels):
+        lines += ["Uninitialized __global__ memory read of size 4 bytes"]
+        lines += [f"    at {kernel}+0x{index:x}", f"    by thread ({index},0,0)", ""]
+    lines += [f"ERROR SUMMARY: {len(kernels) + unprinted} errors"]
+    return "".join(f"========= {line}\n" for line in lines)
+
+
+def test_a_log_is_clean_only_if_cublas_explains_every_report(sanitize):
+    assert sanitize.is_clean(log([])) and sanitize.is_clean(log([CUBLAS] * 3))
+    assert not sanitize.is_clean(log([CUBLAS, OURS]))
+    assert not sanitize.is_clean(log([CUBLAS], unprinted=1))
+    assert not sanitize.is_clean("")
+
+
+def test_the_digest_counts_the_other_reports_by_kernel(sanitize):
+    digest = sanitize.digest(log([CUBLAS] * 50 + [OURS] * 30), shown=2)
+    assert CUBLAS not in digest and digest.count("by thread") == 2
+    assert digest.endswith(f"30 reports at {OURS}\n========= ERROR SUMMARY: 80 errors")
