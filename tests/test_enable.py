@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from gloo import free_addresses
 from release_data import randomized
 from support import HAS_GPU, PADDLE_3
-from test_distributed import free_addresses
 
 import paddle_ext
 from paddle_ext.builder import Target
