@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 import sys
+import zlib  # noqa: F401  Before Paddle 2.6.2, whose own zlib would crash `numpy.random`.
 from pathlib import Path
 
 import paddle
