@@ -36,6 +36,7 @@ CPU_TESTS = [
         "moe",
         "winx_unzip",
         "winx_zip",
+        "zero_point",
     ]
 ]
 PRINT_LIMIT = 500_000
