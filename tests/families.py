@@ -85,6 +85,8 @@ def _variants():
     yield RankAttention(rows=331, d=127, c=125, max_rank=2, with_helpers=False)
     yield RankAttention(rows=331, d=124, c=68, max_rank=2, tf32=True)
     yield RankAttention(rows=700, d=90, c=158, max_rank=2)
+    yield RankAttention(rows=700, d=157, c=62, max_rank=2)
+    yield RankAttention(rows=500, d=61, c=93, max_rank=2)
     yield RankAttention(rows=1700, d=13, c=124, max_rank=1)
     yield RankAttention(rows=331, pages=None, crowded=True)
 

@@ -1,7 +1,8 @@
 import itertools
 
 import numpy as np
-from support import OpTest, also_as_sm80, also_as_sm86, also_on_gpu
+from families import FEW_SMS
+from support import OpTest, also_as_sm80, also_as_sm86, also_on_gpu, needs_gpu
 
 from paddle_ext import functional, ops
 from paddle_ext.check import reference
@@ -95,6 +96,13 @@ class TestRankAttention(OpTest):
             self.compare(self.any_table(rows, max_rank), 12, 20)
         self.compare(self.any_table(100, 3).astype("int64"), 12, 20, "float64")
 
+    def test_any_table_in_wide_tiles(self):
+        """Tiles of many rounds and of none, and steps that read a crowd's sum."""
+        table = self.any_table(9000, 3)
+        self.compare(table, 61, 67)
+        table[:, 2::2] = self.zipf(9000)
+        self.compare(table, 90, 62)
+
     def test_skewed_and_missing_ranks(self):
         self.compare(page_views(self.rng, 3000, 3, [1] * 50 + [2]), 32, 32)
         self.compare(np.full((40, 7), -1, "int32"), 8, 8)
@@ -142,7 +150,7 @@ class TestRankAttention(OpTest):
                 self.assertEqual(error > 2e-5, self.device == "gpu")
 
     def test_inf_and_nan_reach_only_what_depends_on_them(self):
-        for rows, d, c in [(200, 8, 12), (9000, 128, 128)]:
+        for rows, d, c in [(200, 8, 12), (9000, 128, 128), (9000, 61, 67)]:
             arrays = self.sample(page_views(self.rng, rows, 3, [1, 2, 3]), d, c)
             arrays[2][2 * d + 1, 5] = np.inf
             arrays[3][17, 3] = np.nan
@@ -161,17 +169,18 @@ class TestRankAttention(OpTest):
                     self.assert_same_bits(again, expected)
 
     def test_indices_out_of_range(self):
-        for column, value in [(0, 4), (1, 4), (2, 90), (2, -1), (2, 2**40)]:
-            table = page_views(self.rng, 90, 3, [3]).astype("int64")
+        wrong = [(0, 4), (1, 4), (2, 90), (2, -1), (2, 2**40)]
+        for rows, width, column, value in [*((90, 8, *each) for each in wrong), (9000, 131, 2, -1)]:
+            table = page_views(self.rng, rows, 3, [3]).astype("int64")
             table[7, column] = value
-            arrays = self.sample(table, 8, 8)
+            arrays = self.sample(table, width, width)
             if self.device == "cpu":
                 self.assert_refused(rf"rank_offset\[7\] is .*{value}", self.results, arrays)
                 continue
             out, x_grad, param_grad = self.results(arrays)
             for result in (out, x_grad):
                 np.testing.assert_array_equal(
-                    np.isnan(result), np.tile(np.arange(90)[:, None] == 7, 8)
+                    np.isnan(result), np.tile(np.arange(rows)[:, None] == 7, width)
                 )
             self.assertTrue(np.isnan(param_grad).all())
 
@@ -190,3 +199,10 @@ class TestRankAttention(OpTest):
         grad = ops.rank_attention_grad
         self.assert_refused(r"input_help has shape \[6, 4\]", grad, x, table, param, x, None, dy)
         self.assert_refused(r"out_grad has shape \[6, 4\]", grad, x, table, param, None, None, x)
+
+
+@needs_gpu
+class TestRankAttentionOnFewSms(TestRankAttention):
+    """Each of Hopper's thread blocks then takes many tiles."""
+
+    device, sm_limit = "gpu", FEW_SMS

@@ -83,6 +83,13 @@ DEVICE void StoreIf(bool condition, void* to, uint2 value) {
                "l"(to), "r"(value.x), "r"(value.y));
 }
 
+DEVICE void StoreIf(bool condition, float* to, float value) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(int{condition}),
+      "l"(to), "f"(value)
+      : "memory");
+}
+
 DEVICE void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits until at most kPending of this thread's committed groups are in flight.
@@ -131,6 +138,13 @@ struct Mbarrier {
 
   DEVICE void Arrive() {
     HOPPER_ASM("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(SharedAddress(this)) : "memory");
+  }
+
+  // Arrives when the copies that this thread has started with CopyAsync have landed. Without
+  // `noinc` this would not count as an arrival, but synccheck takes it for one.
+  DEVICE void ArriveAfterCopies() {
+    HOPPER_ASM(
+        "cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(SharedAddress(this)) : "memory");
   }
 
   DEVICE void ArriveAndExpect(int bytes) {

@@ -116,6 +116,7 @@ DEVICE void WgmmaTf32(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b, bo
               "wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32 {" REGISTERS_##count "}, " \
               rest ", adds, 1, 1; }" : OPERANDS_##count(0) : INPUTS, "r"(int{adds}));            \
   }
+  WGMMA_TF32(64, 32, "{%32, %33, %34, %35}, %36", "%37")
   WGMMA_TF32(96, 48, "{%48, %49, %50, %51}, %52", "%53")
   WGMMA_TF32(128, 64, "{%64, %65, %66, %67}, %68", "%69")
   WGMMA_TF32(160, 80, "{%80, %81, %82, %83}, %84", "%85")

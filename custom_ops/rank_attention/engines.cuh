@@ -1,31 +1,23 @@
-// The engines of tile_gemm.cuh. Each holds a thread's share of acc[kRows, kColumns], and has:
+// The engines of lockstep.cuh. Each holds a thread's share of acc[kRows, kColumns], and has:
 //
-//   Scratch             the shared memory that it needs
-//   Step(a, b, scratch) starts acc += a @ b, for one stage of each operand
-//   Finish(scratch)     completes the steps so far
-//   ForEachRun(body)    calls body(row, column, values) for each 16 bytes of adjacent results
+//   Step(a, b)         acc += a @ b, for one stage of each operand
+//   ForEachRun(body)   calls body(row, column, values) for each 16 bytes of adjacent results
 #pragma once
 
-#include "rank_attention/wgmma_engine.cuh"
+#include "common/tensor_core.cuh"
+#include "rank_attention/tile_gemm.cuh"
 
 namespace paddle_ext::rank_attention {
 
-// For an engine whose steps run in registers, and are over when they return.
-struct Synchronous {
-  static constexpr int kRows = 64, kBlocksPerSm = 3;
-  struct Scratch {};
-  DEVICE void Finish(Scratch&) {}
-};
-
 // A thread owns 4 x 4 squares, 32 rows and 64 columns apart. A warp covers 4 by 8 of them.
 template <typename T, int kTileColumns>
-class FmaEngine : public Synchronous {
+class FmaEngine {
  public:
   using Element = T;
-  static constexpr int kColumns = kTileColumns;
+  static constexpr int kRows = 64, kColumns = kTileColumns;
 
   template <typename A, typename B>
-  DEVICE void Step(const A& a, const B& b, Scratch&) {
+  DEVICE void Step(const A& a, const B& b) {
 #pragma unroll
     for (int depth = 0; depth < kStepDepth<T>; depth += 4) {
       T left[kM][4], right[kN][4];
@@ -80,13 +72,13 @@ class FmaEngine : public Synchronous {
 // k from 4t on, by four rows or columns from 4 * Square(g) on. The square's four rows go to the
 // halves of two A fragments, and its four columns to four B fragments.
 template <int kTileColumns, bool kCorrects>
-class MmaEngine : public Synchronous {
+class MmaEngine {
  public:
   using Element = float;
-  static constexpr int kColumns = kTileColumns;
+  static constexpr int kRows = 64, kColumns = kTileColumns;
 
   template <typename A, typename B>
-  DEVICE void Step(const A& a, const B& b, Scratch&) {
+  DEVICE void Step(const A& a, const B& b) {
     const int side = 4 * Square(threadIdx.x % kWarp / 4), depth = threadIdx.x % 4 * 4;
     float values[4][4];
     a.LoadSquare(FirstRow() + side, depth, values);
@@ -165,23 +157,5 @@ class MmaEngine : public Synchronous {
 
   float acc_[kSquares][2][4][4] = {};
 };
-
-// Calls `body(engine)` with the one for kTilings[tiling].
-template <int kIndex = 0, typename Body>
-Status DispatchEngine(int tiling, Body body) {
-  if constexpr (kIndex + 1 < std::size(kTilings)) {
-    if (tiling != kIndex) return DispatchEngine<kIndex + 1>(tiling, body);
-  }
-  constexpr Arithmetic kKind = kTilings[kIndex].arithmetic;
-  constexpr int kColumns = kTilings[kIndex].columns;
-  if constexpr (kKind == Arithmetic::kFp64 || kKind == Arithmetic::kFp32) {
-    return body(
-        FmaEngine<std::conditional_t<kKind == Arithmetic::kFp64, double, float>, kColumns>{});
-  } else if constexpr (kKind == Arithmetic::kCorrectedWgmma) {
-    return body(WgmmaEngine<kColumns>{});
-  } else {
-    return body(MmaEngine<kColumns, kKind == Arithmetic::kCorrectedMma>{});
-  }
-}
 
 }  // namespace paddle_ext::rank_attention

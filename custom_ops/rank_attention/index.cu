@@ -49,6 +49,22 @@ __global__ void __launch_bounds__(kIndexThreads) ListSlots(RankTable table, Prod
   SortRows(table, plan);
 }
 
+// A thread moves four values. Two lanes fill a sector, and the pairs of a warp read adjacent
+// columns.
+DEVICE void TransposeParam(const RankProduct& product, float* transposed) {
+  const unsigned d = product.d, c = product.c, width = PaddedWidth(d);
+  const unsigned count = product.table.dead() * c * (width / 4);
+#pragma unroll 4
+  for (unsigned i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+    const unsigned column = i / 2 % c, octet = i / 2 / c;
+    const unsigned block = octet / (width / 8), row = octet % (width / 8) * 8 + i % 2 * 4;
+    const float* from = static_cast<const float*>(product.param) + (block * d + row) * c + column;
+    const auto value = [&](unsigned j) { return row + j < d ? __ldg(from + j * c) : 0; };
+    *reinterpret_cast<float4*>(transposed + (block * c + column) * width + row) = {
+        value(0), value(1), value(2), value(3)};
+  }
+}
+
 // A row's terms are the live pairs that name it, in the order of their blocks and then their rows.
 // The pairs first join a linked list for their peer. Each then finds its place by a walk along that
 // list, which suits short lists only.
@@ -60,6 +76,7 @@ __global__ void __launch_bounds__(kIndexThreads)
   const int slots = table.max_rank;
   ForEachInGrid(table.rows, [&](int row) { plan.spans[row] = {-1, 0}; });
   ForEachInGrid(1, [&](int) { *plan.cursor = *plan.crowds.found = 0; });
+  if (plan.transposed_param) TransposeParam(product, plan.transposed_param);
   SortRows(table, plan);  // Synchronizes the grid on its way.
 
   // The lanes that name one row link up first, so that a crowd makes few atomic operations.

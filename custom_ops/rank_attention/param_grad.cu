@@ -5,7 +5,7 @@
 // cost nothing. A thread block takes one slice and one tile of [D, C], and gathers rows as it
 // loads. A bucket that lies within a slice is written straight out. One that crosses a cut, which
 // only the first and last of a slice can, leaves partial sums that a second kernel adds in order.
-#include "rank_attention/engines.cuh"
+#include "rank_attention/launch.cuh"
 
 namespace paddle_ext::rank_attention {
 namespace {
@@ -22,49 +22,56 @@ DEVICE T* PartialOf(const RankParamGrad& grad, const ParamGradPlan& plan, int sl
   return static_cast<T*>(plan.partials) + (slice * 2 + starts_here) * grad.d * grad.c;
 }
 
-template <typename Engine>
-__global__ void __launch_bounds__(2 * Engine::kRows, Engine::kBlocksPerSm)
-    SumSlices(RankParamGrad grad, ParamGradPlan plan) {
-  using T = typename Engine::Element;
-  constexpr int kRun = 512;
-  __shared__ RowPair pairs[kRun];
-  const int d = grad.d, c = grad.c, tiles_across = CeilDiv(c, Engine::kColumns);
-  const int slice = blockIdx.x / int(plan.tiles), tile = blockIdx.x % int(plan.tiles);
-  const int first_row = tile / tiles_across * Engine::kRows;
-  const int first_column = tile % tiles_across * Engine::kColumns;
-  const auto row_of = [](const void* matrix, int row, int width) {
-    return row < 0 ? nullptr : static_cast<const T*>(matrix) + int64_t{row} * width;
-  };
-  LetNextKernelStart();
+// A job for tile_gemm.cuh.
+struct SumSlices {
+  static constexpr bool kDepthLastInA = false, kDepthLastInB = false, kRecomputes = false;
+  static constexpr int kRun = 512;
 
-  const int length = SliceLength(grad.table, plan);
-  for (int block = 0; block < grad.table.dead(); ++block) {
-    const int bucket_begin = plan.buckets.starts[block],
-              bucket_end = plan.buckets.starts[block + 1];
-    const int begin = max(bucket_begin, slice * length),
-              end = min(bucket_end, (slice + 1) * length);
-    if (begin >= end) continue;
+  RankParamGrad grad;
+  ParamGradPlan plan;
 
-    Engine engine;
-    for (int first = begin; first < end; first += kRun) {
-      const int count = min(kRun, end - first);
-      for (int i = threadIdx.x; i < RoundUp(count, kStepDepth<T>); i += 2 * Engine::kRows) {
-        pairs[i] = i < count ? plan.pairs[first + i] : RowPair{-1, -1};
+  template <typename Gemm>
+  DEVICE void operator()(Gemm& gemm) const {
+    using T = typename Gemm::Element;
+    __shared__ RowPair pairs[kRun];
+    const int d = grad.d, c = grad.c, tiles_across = CeilDiv(c, Gemm::kColumns);
+    const int slice = blockIdx.x / int(plan.tiles), tile = blockIdx.x % int(plan.tiles);
+    const int first_row = tile / tiles_across * Gemm::kRows;
+    const int first_column = tile % tiles_across * Gemm::kColumns;
+    const auto row_of = [](const void* matrix, int row, int width) {
+      return row < 0 ? nullptr : static_cast<const T*>(matrix) + int64_t{row} * width;
+    };
+    LetNextKernelStart();
+
+    const int length = SliceLength(grad.table, plan);
+    for (int block = 0; block < grad.table.dead(); ++block) {
+      const int bucket_begin = plan.buckets.starts[block],
+                bucket_end = plan.buckets.starts[block + 1];
+      const int begin = max(bucket_begin, slice * length),
+                end = min(bucket_end, (slice + 1) * length);
+      if (begin >= end) continue;
+
+      for (int first = begin; first < end; first += kRun) {
+        const int count = min(kRun, end - first);
+#pragma unroll
+        for (int i = threadIdx.x; i < kRun; i += kFetchThreads) {
+          pairs[i] = i < count ? plan.pairs[first + i] : RowPair{-1, -1};
+        }
+        gemm.Accumulate(count, [&](auto& a, auto& b, int depth) {
+          a.Fetch(d, first_row,
+                  [&](int k) { return row_of(grad.features, pairs[depth + k].feature, d); });
+          b.Fetch(c, first_column,
+                  [&](int k) { return row_of(grad.out_grad, pairs[depth + k].gradient, c); });
+        });
       }
-      Accumulate<Ring<Engine, false, false>>(engine, count, [&](auto& a, auto& b, int depth) {
-        a.Fetch(d, first_row,
-                [&](int k) { return row_of(grad.features, pairs[depth + k].feature, d); });
-        b.Fetch(c, first_column,
-                [&](int k) { return row_of(grad.out_grad, pairs[depth + k].gradient, c); });
-      });
+      T* out = begin == bucket_begin && end == bucket_end
+                   ? static_cast<T*>(grad.param_grad) + block * grad.d * c
+                   : PartialOf<T>(grad, plan, slice, length, bucket_begin);
+      const int row = first_row + threadIdx.x;
+      gemm.Store({out, c, first_column}, row < d ? row : -1);
     }
-    T* out = begin == bucket_begin && end == bucket_end
-                 ? static_cast<T*>(grad.param_grad) + block * grad.d * c
-                 : PartialOf<T>(grad, plan, slice, length, bucket_begin);
-    StoreTile(engine, out, c, first_column,
-              [&](int row) { return first_row + row < d ? first_row + row : -1; });
   }
-}
+};
 
 // Finishes the blocks that no single slice wrote. Four lanes share N elements and take the slices
 // in turn. An index out of range makes the whole gradient NaN.
@@ -101,11 +108,7 @@ Status Launch(const RankParamGrad& grad, const Queue& queue) {
   Arena arena(queue.workspace);
   const ParamGradPlan plan = Plan(grad, queue.gpu, arena);
   RETURN_IF_ERROR(LaunchIndex(grad, plan, queue));
-  RETURN_IF_ERROR(DispatchEngine(plan.tiling, [&](auto engine) {
-    const Grid grid{plan.tiles * plan.slices, 2 * engine.kRows,
-                    sizeof(Ring<decltype(engine), false, false>)};
-    return LaunchKernel(SumSlices<decltype(engine)>, grid, queue, grad, plan);
-  }));
+  RETURN_IF_ERROR(LaunchJob(SumSlices{grad, plan}, plan.tiling, plan.tiles * plan.slices, queue));
   return DispatchWide(grad.dtype, [&](auto type) {
     using T = decltype(type);
     return DispatchVectorSize<T>(grad.d * grad.c, [&](auto size) {

@@ -7,8 +7,19 @@
 namespace paddle_ext::rank_attention {
 namespace {
 
-constexpr int64_t kMaxCrowdBytes = 48 << 20;
-constexpr double kResultTime = 9e-4;  // For an SM to store a partial sum, and to add it later.
+// For the crowds' sums or the transposed parameter, and for both together.
+constexpr int64_t kMaxPartBytes = 48 << 20, kMaxScratchBytes = 60 << 20;
+
+// The model of time is in microseconds. It is a least-squares fit to every tiling's time at 255
+// sizes on an H100, where the tiling that it chooses is on average 1% slower than the best.
+constexpr double kResultTime = 1.7e-4;     // For an SM to store a result.
+constexpr double kPartialTime = 7e-4;      // For an SM to store a partial sum, and to add it later.
+constexpr double kTransposeTime = 2.9e-4;  // For a thread block to move a value.
+
+// Rows of `width` that are not whole vectors need smaller copies.
+double StepTime(const Tiling& tiling, int64_t width) {
+  return tiling.step_time + (width % 4 != 0) * 1e-3 * tiling.rows;
+}
 
 const std::deque<KernelName> kKernels = [] {
   constexpr const char* kSuffixes[] = {", fp64", "", ", TF32", ", corrected TF32, mma.sync",
@@ -47,9 +58,9 @@ int Fastest(const RankProblem& problem, const Gpu& gpu, Time time) {
   return std::min_element(std::begin(kTilings), std::end(kTilings), is_faster) - kTilings;
 }
 
-Crowds PlanCrowds(const RankProduct& product, const Gpu& gpu, Arena& arena) {
+Crowds PlanCrowds(const RankProduct& product, int64_t most_bytes, const Gpu& gpu, Arena& arena) {
   const int64_t pairs = product.table.pairs(), row_bytes = product.c * SizeOf(product.dtype);
-  const int smallest = Max(4, CeilDiv(pairs, Max(kMaxCrowdBytes / Max(row_bytes, 1), 1)));
+  const int smallest = Max(4, CeilDiv(pairs, Max(most_bytes / Max(row_bytes, 1), 1)));
   return {arena.Take<int>(1), smallest, MakeBuckets(1 << kDigitBits, pairs, gpu, arena),
           arena.Take<int>(pairs), arena.Take(pairs / smallest * row_bytes)};
 }
@@ -65,22 +76,35 @@ Choice Measure(const Problem& problem, const Gpu& gpu) {
 
 ProductPlan Plan(const RankProduct& product, const Gpu& gpu, Arena& arena) {
   const RankTable& table = product.table;
-  const auto time = [&](const Tiling& tiling) {
-    const int64_t down = table.rows / tiling.rows + table.max_rank;
+  const int inverted = product.transposed ? table.pairs() : 0;
+  const Buckets buckets = MakeBuckets(table.max_rank + 1, Max(table.rows, inverted), gpu, arena);
+  const auto values_to_transpose = [&](const Tiling& tiling) {
+    const bool must = product.transposed && tiling.arithmetic == Arithmetic::kCorrectedWgmma;
+    return must ? 1.0 * table.dead() * product.c * PaddedWidth(product.d) : 0;
+  };
+  const int tiling = Fastest(product, gpu, [&](const Tiling& tiling) -> double {
+    if (values_to_transpose(tiling) * sizeof(float) > kMaxPartBytes) return INFINITY;
+    const int64_t down = table.max_rank * CeilDiv(table.rows, table.max_rank * tiling.rows);
     const double on_an_sm = 1.0 * down * CeilDiv(product.width(), tiling.columns) / gpu.sm_count;
     // Where several blocks fit on an SM, the last runs alone for a while, and more slowly.
-    return tiling.step_time *
-           (tiling.blocks_per_sm() > 1 ? std::max(on_an_sm, 1.0) + 0.8 : std::ceil(on_an_sm));
-  };
-  const int inverted = product.transposed ? table.pairs() : 0;
-  return {Fastest(product, gpu, time),
-          MakeBuckets(table.max_rank + 1, Max(table.rows, inverted), gpu, arena),
+    const double tiles =
+        tiling.blocks_per_sm() > 1 ? std::max(on_an_sm + 0.6, 1.6) : std::ceil(on_an_sm);
+    const int64_t steps = table.max_rank * CeilDiv(product.depth(), 16);
+    return tiles * (steps * StepTime(tiling, product.depth()) +
+                    kResultTime * tiling.rows * tiling.columns) +
+           kTransposeTime * values_to_transpose(tiling) / buckets.blocks;
+  });
+  const int64_t copy_bytes = values_to_transpose(kTilings[tiling]) * sizeof(float);
+  const int64_t crowd_bytes = Min(kMaxPartBytes, kMaxScratchBytes - copy_bytes);
+  return {tiling,
+          buckets,
           arena.Take<int>(table.rows),
           arena.Take<Span>(table.rows),
           arena.Take<Term>(table.pairs()),
           arena.Take<int>(1),
           arena.Take<Link>(inverted),
-          product.transposed ? PlanCrowds(product, gpu, arena) : Crowds{}};
+          product.transposed ? PlanCrowds(product, crowd_bytes, gpu, arena) : Crowds{},
+          copy_bytes > 0 ? arena.Take<float>(copy_bytes / sizeof(float)) : nullptr};
 }
 
 ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena) {
@@ -96,7 +120,8 @@ ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena) {
     const int64_t blocks = tiles_of(tiling) * slices_of(tiling);
     const double results = 1.0 * blocks * tiling.rows * tiling.columns / gpu.sm_count;
     const int64_t steps = CeilDiv(table.pairs(), 16 * slices_of(tiling));
-    return CeilDiv(blocks, gpu.sm_count) * steps * tiling.step_time + kResultTime * results;
+    return CeilDiv(blocks, gpu.sm_count) * steps * StepTime(tiling, grad.d) +
+           kPartialTime * results;
   });
   const int64_t tiles = tiles_of(kTilings[tiling]);
   const int slices = slices_of(kTilings[tiling]);

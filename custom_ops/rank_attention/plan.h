@@ -24,10 +24,11 @@ inline constexpr Tiling kTilings[] = {{Arithmetic::kFp64, 64, 64, 0.5},
                                       {Arithmetic::kTf32, 64, 64, 0.25},
                                       {Arithmetic::kTf32, 64, 128, 0.38},
                                       {Arithmetic::kCorrectedMma, 64, 64, 0.32},
-                                      {Arithmetic::kCorrectedMma, 64, 128, 0.48},
-                                      {Arithmetic::kCorrectedWgmma, 128, 96, 0.70},
-                                      {Arithmetic::kCorrectedWgmma, 128, 128, 0.84},
-                                      {Arithmetic::kCorrectedWgmma, 128, 160, 0.95}};
+                                      {Arithmetic::kCorrectedMma, 64, 128, 0.52},
+                                      {Arithmetic::kCorrectedWgmma, 128, 64, 0.44},
+                                      {Arithmetic::kCorrectedWgmma, 128, 96, 0.54},
+                                      {Arithmetic::kCorrectedWgmma, 128, 128, 0.63},
+                                      {Arithmetic::kCorrectedWgmma, 128, 160, 0.75}};
 
 // The state of a stable counting sort. Bucket b ends up as items [starts[b], starts[b + 1]).
 struct Buckets {
@@ -71,7 +72,11 @@ struct ProductPlan {
   int* cursor;
   Link* links;
   Crowds crowds;
+  float* transposed_param;  // [R * R, C, PaddedWidth(D)], if x_grad runs on wgmma.
 };
+
+// Whole 32-byte sectors of fp32.
+HOST_DEVICE constexpr int64_t PaddedWidth(int64_t width) { return RoundUp(width, 8); }
 
 struct alignas(8) RowPair {
   int feature, gradient;

@@ -1,8 +1,22 @@
-// A GEMM mainloop for one thread block, on gathered rows: acc[kRows, kColumns] += A @ B.
+// A GEMM for one thread block, on gathered rows: acc[kRows, kColumns] += A @ B.
 //
 // cp.async brings the operands into a ring of stages in shared memory, 64 bytes of K (the depth) in
-// each step. They keep the layout that they have in global memory, K-major or MN-major. An engine
-// (engines.cuh) multiplies one step, with FMAs or on tensor cores.
+// each step. They keep the layout that they have in global memory, K-major or MN-major.
+//
+// A job says what to multiply, and a mainloop (lockstep.cuh or pipeline.cuh) does it. A job has:
+//
+//   kDepthLastInA, kDepthLastInB   whether that operand is K-major
+//   operator()(gemm)               run by the block's first kFetchThreads threads
+//   kRecomputes                    whether it has the next member
+//   Recompute<T>(row, column)      the true value of a result that came out as NaN
+//
+// The `gemm` has Element, kRows, kColumns and kIsPersistent, which says whether a block is launched
+// for many tiles. All those threads make its two calls together:
+//
+//   Accumulate(depth, fetch)   adds a product; fetch(a, b, first depth) starts one step's copies.
+//                              It begins and ends with SyncFetchers().
+//   Store(target, row)         sends the tile's row threadIdx.x to this row of the target, unless
+//                              it is negative, and starts a new tile. It includes SyncFetchers().
 #pragma once
 
 #include "common/launch.cuh"
@@ -12,8 +26,9 @@
 
 namespace paddle_ext::rank_attention {
 
-// A block has a warpgroup for each 64 rows of its tile. The last one fetches the operands.
-inline constexpr int kTileThreads = 128;
+inline constexpr int kFetchThreads = 128;
+
+DEVICE void SyncFetchers() { SyncNamed(1, kFetchThreads); }
 
 template <typename T>
 inline constexpr int kStepDepth = 64 / sizeof(T);
@@ -35,13 +50,12 @@ struct alignas(16) Stage {
     return kDepthLast ? values[Offset(side) + depth] : values[Offset(depth) + side];
   }
 
-  // out[i][k] = At(side + i, depth + k * gap), in four 16-byte loads for fp32. A K-major stage
-  // needs a gap of 1.
-  DEVICE void LoadSquare(int side, int depth, T (*out)[4], int gap = 1) const {
+  // out[i][k] = At(side + i, depth + k), in four 16-byte loads for fp32.
+  DEVICE void LoadSquare(int side, int depth, T (*out)[4]) const {
 #pragma unroll
     for (int row = 0; row < 4; ++row) {
       const auto run =
-          Vector<T, 4>::Load(kDepthLast ? &At(side + row, depth) : &At(side, depth + row * gap));
+          Vector<T, 4>::Load(kDepthLast ? &At(side + row, depth) : &At(side, depth + row));
 #pragma unroll
       for (int i = 0; i < 4; ++i) (kDepthLast ? out[row][i] : out[i][row]) = run[i];
     }
@@ -61,8 +75,8 @@ struct alignas(16) Stage {
   // are four apart where that puts them in different banks.
   template <int N, typename RowOf>
   DEVICE void FetchBy(int width, int first, RowOf row_of) {
-    constexpr int kLanes = kDepthLast ? 4 : kTileThreads / kRows, kDown = kTileThreads / kLanes;
-    const int column = threadIdx.x % kLanes * N, turn = threadIdx.x % kTileThreads / kLanes;
+    constexpr int kLanes = kDepthLast ? 4 : kFetchThreads / kRows, kDown = kFetchThreads / kLanes;
+    const int column = threadIdx.x % kLanes * N, turn = threadIdx.x / kLanes;
     const int first_row = kDepthLast ? turn : turn % 4 * (kRows / 4) + turn / 4;
     const T* rows[kRows / kDown];  // All are found before the first copy, which would delay them.
 #pragma unroll
@@ -80,56 +94,24 @@ struct alignas(16) Stage {
   }
 };
 
-// A kernel's dynamic shared memory.
-template <typename Engine, bool kDepthLastInA, bool kDepthLastInB>
-struct Ring {
-  static constexpr int kStages = Engine::kRows > 64 ? 5 : 3;
-  typename Engine::Scratch scratch;
-  Stage<typename Engine::Element, Engine::kRows, kDepthLastInA> a[kStages];
-  Stage<typename Engine::Element, Engine::kColumns, kDepthLastInB> b[kStages];
+// A row-major matrix, and the column of it at which a tile starts.
+template <typename T>
+struct Target {
+  T* matrix;
+  int width, first_column;
+
+  DEVICE T* RowAt(int row) const { return matrix + int64_t{row} * width + first_column; }
+  DEVICE int columns_left() const { return width - first_column; }
 };
 
-// Adds a product of `depth` to the engine; fetch(a, b, first depth) starts the copies of one step.
-// On return, whatever `fetch` reads may change.
-template <typename Ring, typename Engine, typename Fetch>
-DEVICE void Accumulate(Engine& engine, int depth, Fetch fetch) {
-  using T = typename Engine::Element;
-  constexpr int kStages = Ring::kStages;
-  extern __shared__ __align__(1024) uint8_t memory[];
-  auto& [scratch, a, b] = *reinterpret_cast<Ring*>(memory);
-
-  // The first iterations only fill the pipeline.
-  int fill = 0;
-#pragma unroll 1
-  for (int ahead = 0; ahead < depth + (kStages - 1) * kStepDepth<T>; ahead += kStepDepth<T>) {
-    WaitForCopies<kStages - 2>();
-    __syncthreads();
-    if (ahead < depth && int(threadIdx.x) >= 2 * Engine::kRows - kTileThreads)
-      fetch(a[fill], b[fill], ahead);
-    CommitCopies();
-    fill = fill + 1 == kStages ? 0 : fill + 1;
-    if (ahead >= (kStages - 1) * kStepDepth<T>) engine.Step(a[fill], b[fill], scratch);
+// A warp replaces the NaNs that a tile has stored in one row of the target.
+template <int kColumns, typename Job, typename T>
+DEVICE void RecomputeNans(const Job& job, const Target<T>& target, int row) {
+  if (row < 0) return;
+  for (int i = threadIdx.x % kWarp; i < min(kColumns, target.columns_left()); i += kWarp) {
+    T& element = target.RowAt(row)[i];
+    if (isnan(element)) element = job.template Recompute<T>(row, target.first_column + i);
   }
-  __syncthreads();
-  engine.Finish(scratch);
-}
-
-// Writes tile row r to matrix[row_of(r), first...], unless that row is negative.
-template <typename Engine, typename T, typename RowOf>
-DEVICE void StoreTile(const Engine& engine, T* matrix, int stride, int first, RowOf row_of) {
-  constexpr int N = kVectorSize<T>;
-  // Or the compiler works out every address before the caller's loop, and spills them.
-  asm volatile("" : "+r"(stride), "+r"(first));
-  engine.ForEachRun([&](int row, int column, const T* values) {
-    const int64_t target = row_of(row);
-    if (target < 0 || first + column >= stride) return;
-    T* to = matrix + target * stride + first + column;
-    if (stride % N == 0) return Vector<T, N>::From([&](int i) { return values[i]; }).Store(to);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      if (first + column + i < stride) to[i] = values[i];
-    }
-  });
 }
 
 }  // namespace paddle_ext::rank_attention
