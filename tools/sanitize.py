@@ -47,7 +47,10 @@ UNPOOLED = {"FLAGS_use_system_allocator": "1"}
 GPU_TOOLS = {
     "memcheck": ["--padding", "256"],
     "racecheck": [],
-    "initcheck": ["--check-api-memory-access", "no", "--show-backtrace", "no"],
+    "initcheck": [
+        *("--check-api-memory-access", "no", "--show-backtrace", "no"),
+        *("--force-synchronization-limit", "1"),
+    ],
     "synccheck": ["--num-cuda-barriers", "4096"],
 }
 # racecheck finds races inside cuBLAS's `nvjet` kernels. Those also write with TMA, which initcheck
@@ -58,6 +61,9 @@ FROM_CUBLAS = (
     r"Race reported between \w+ access at nvjet_"
     rf"|Uninitialized __global__ memory read.*\n.* at .*(?:{READERS_OF_CUBLAS})"
 )
+# initcheck keeps 256 reports at a time, and counts this warning as one more. Each launch is waited
+# for, so the reports that it drops are from the kernel whose others it printed.
+OVERFLOW = "Warning: Error buffer overflow has been detected"
 
 
 def _find_compute_sanitizer() -> str:
@@ -71,13 +77,15 @@ def _find_compute_sanitizer() -> str:
 def is_clean(output: str) -> bool:
     """Whether the tool's reports are all of the two kinds that cuBLAS causes on Hopper."""
     summary = re.search(r"SUMMARY: (\d+) ", output)
-    return bool(summary and int(summary[1]) == len(re.findall(FROM_CUBLAS, output)) < PRINT_LIMIT)
+    explained = len(re.findall(FROM_CUBLAS, output))
+    explained += output.count(OVERFLOW) if explained else 0
+    return bool(summary and int(summary[1]) == explained < PRINT_LIMIT)
 
 
 def digest(output: str, shown: int = 20) -> str:
     """The first reports that cuBLAS does not explain, a count for each kernel, and the summary."""
     reports = re.split(r"^=+ *\n", output, flags=re.MULTILINE)
-    others = [report for report in reports if not re.search(FROM_CUBLAS, report)]
+    others = [report for report in reports if not re.search(f"{FROM_CUBLAS}|{OVERFLOW}", report)]
     places = (re.search(r" at (.*?)(?:\+0x\w+.*)?$", report, re.MULTILINE) for report in others)
     counts = Counter(place[1] for place in places if place)
     lines = [f"{count} reports at {kernel}" for kernel, count in counts.most_common()]
