@@ -8,6 +8,7 @@ Attention, the activation and the residual sums are left out, so the block is tw
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -129,10 +130,15 @@ class Block:
                 torch.mm(x.T, out_grad)
 
 
+def _warm_up(call: Call) -> None:
+    call()
+    gc.collect()  # Garbage that is freed during the measured call would hide part of its peak.
+
+
 def paddle_peak(call: Call) -> int:
     """Paddle 2.6 cannot reset its high-water mark, so ballast first raises the level to it."""
     cuda = paddle.device.cuda
-    call()
+    _warm_up(call)
     torch.cuda.empty_cache()
     ballast = paddle.empty(
         [(cuda.max_memory_allocated() - cuda.memory_allocated()) // 4 + 1], "float32"
@@ -146,7 +152,7 @@ def paddle_peak(call: Call) -> int:
 
 
 def torch_peak(call: Call) -> int:
-    call()
+    _warm_up(call)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     call()
