@@ -86,6 +86,13 @@ def test_a_refused_command_leaves_nothing(source, capsys, line, message):
     assert {path: path.read_bytes() for path in source.iterdir()} == before
 
 
+def test_a_calibration_text_must_be_utf8(source, capsys):
+    Path("text").write_text("Café au lait", "latin-1")
+    assert command("source out --folder --calibration text") == 2
+    assert "text must be UTF-8" in capsys.readouterr().err
+    assert not Path("out").exists()
+
+
 def test_a_folder_needs_a_config(source, capsys):
     (source / "config.json").unlink()
     assert command("source out --folder") == 2

@@ -2,6 +2,6 @@
 
 from paddle_ext.models.pretrained import save_pretrained
 from paddle_ext.paddleformers.loading import from_pretrained
-from paddle_ext.paddleformers.texts import load_tokenizer, read_text, token_windows
+from paddle_ext.paddleformers.texts import load_tokenizer, token_windows
 
-__all__ = ["from_pretrained", "load_tokenizer", "read_text", "save_pretrained", "token_windows"]
+__all__ = ["from_pretrained", "load_tokenizer", "save_pretrained", "token_windows"]

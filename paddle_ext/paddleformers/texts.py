@@ -14,18 +14,6 @@ from paddle_ext.models.hub import local_path
 from paddle_ext.paddleformers.building import require_paddleformers
 
 
-def read_text(path: PathLike) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. Any line end becomes a newline."""
-    with open(path, "rb") as file:
-        is_utf16 = file.read(2) in (b"\xff\xfe", b"\xfe\xff")
-    try:
-        return Path(path).read_text("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path} must be UTF-8, or UTF-16 with a byte-order mark ({error})"
-        ) from None
-
-
 def load_tokenizer(name_or_folder: PathLike) -> Any:
     """PaddleFormers' tokenizer, from where `from_pretrained` finds the model."""
     require_paddleformers()
@@ -40,9 +28,12 @@ def load_tokenizer(name_or_folder: PathLike) -> Any:
 def token_windows(path: PathLike, name_or_folder: PathLike, count: int, size: int) -> list[Tensor]:
     """Up to `count` batches of shape [1, size], spread evenly over the text. None overlap.
 
-    A text of fewer than `size` tokens gives one shorter batch.
+    The file is UTF-8. A text of fewer than `size` tokens gives one shorter batch.
     """
-    text = read_text(path)
+    try:
+        text = Path(path).read_text("utf-8-sig")
+    except UnicodeError as error:
+        raise ValueError(f"{path} must be UTF-8 ({error})") from None
     ids = load_tokenizer(name_or_folder)(text, add_special_tokens=False)["input_ids"]
     if not ids:
         raise ValueError(f"{path} gives no tokens; it must hold a text")
