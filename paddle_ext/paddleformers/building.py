@@ -25,12 +25,27 @@ def require_paddleformers() -> None:
         )
 
 
+def _align_rope(config: Any, base: float, settings: dict[str, Any]) -> None:
+    """Most layers read `rope_parameters`, but some read `rope_theta`, so the two must agree.
+
+    PaddleFormers fills the first from `rope_theta` and `rope_scaling` only in its constructor, and
+    never the other way, although transformers 5 writes `rope_parameters` alone.
+    """
+    from paddleformers.transformers.modeling_rope_utils import standardize_rope_params
+
+    rope = {"rope_theta": base, **(settings.get("rope_scaling") or config.rope_parameters)}
+    config.rope_theta = rope["rope_theta"] = settings.get("rope_theta", rope["rope_theta"])
+    config.rope_parameters = rope
+    standardize_rope_params(config)
+
+
 def _config(folder: Path, dtype: Any, settings: dict[str, Any]) -> Any:
     from paddleformers.quantization.quantization_config import QuantizationConfig
     from paddleformers.transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(str(folder))
     config.quantization_config = QuantizationConfig()  # Our layers describe themselves.
+    rope_base = (config.get("rope_parameters") or {}).get("rope_theta")
     for key, value in settings.items():
         if not hasattr(config, key):
             raise TypeError(
@@ -38,6 +53,8 @@ def _config(folder: Path, dtype: Any, settings: dict[str, Any]) -> Any:
                 f"or an attribute of {type(config).__name__}"
             )
         setattr(config, key, value)
+    if rope_base is not None:
+        _align_rope(config, rope_base, settings)
     if dtype is None:  # Paddle's CPU kernels take no 16-bit floats.
         dtype = "float32" if paddle.get_device() == "cpu" else config.dtype or "float32"
     config.dtype = dtype if isinstance(dtype, str) else compat.name_of_dtype(dtype)

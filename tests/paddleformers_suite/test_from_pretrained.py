@@ -69,6 +69,26 @@ def test_the_options(folders):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+def test_the_rotary_base_comes_from_either_kind_of_config_or_an_option(folders, tmp_path, name):
+    expected = logits(theirs(write(name, tmp_path / "flat", rope_theta=50.0)))
+    rope = {"rope_type": "default", "rope_theta": 50.0}
+    nested = write(name, tmp_path / "nested", rope_parameters=rope)
+    for model in (from_pretrained(nested), from_pretrained(folders[name], rope_theta=50.0)):
+        assert_near(logits(model), expected)
+        assert model.config.rope_theta == 50.0  # ERNIE's fused GPU kernel reads this one.
+
+
+@pytest.mark.parametrize("option", ["rope_scaling", "rope_parameters"])
+def test_rotary_scaling_as_an_option(tmp_path, option):
+    rope = {"type": "linear", "factor": 4.0}
+    scaled = write("llama", tmp_path / "scaled", rope_theta=50.0, rope_scaling=rope)
+    model = from_pretrained(write("llama", tmp_path / "plain", rope_theta=50.0), **{option: rope})
+    assert_near(logits(model), logits(theirs(scaled)))
+    save_pretrained(model, tmp_path / "saved")
+    np.testing.assert_array_equal(logits(from_pretrained(tmp_path / "saved")), logits(model))
+
+
+@pytest.mark.parametrize("name", CONFIGS)
 def test_what_is_saved_comes_back(folders, name, tmp_path):
     model = from_pretrained(folders[name])
     steps = [
