@@ -13,7 +13,7 @@ from benchmark.report import Result, floor_of, rivals, select
 
 OURS = "#d1492e"
 COLOURS = {"PyTorch": "#3f6c9e", "torch.compile": "#8fb3d9", "Liger": "#9a9a9a"}
-COLOURS |= {"upstream's steps": "#3f6c9e", "Paddle": "#4c9a6a"}
+COLOURS |= {"upstream's steps": "#3f6c9e", "Paddle": "#4c9a6a", "cuDNN": "#d9b44a"}
 
 # A suite, and a pattern for the shapes that are drawn.
 GRADIENTS = [
@@ -78,14 +78,13 @@ def draw_gradients(results: Sequence[Result], path: Path) -> None:
             bars = axes.bar(
                 places, speeds, 0.8 / len(names), label=name, color=COLOURS.get(name, OURS)
             )
-            if name == "ours" or len(names) < 3:
+            if name == "ours":
                 axes.bar_label(bars, [f"{speed:.2f}" for speed in speeds], fontsize=7)
         labels = [r.shape.split(", ")[-1].replace(" x ", "\nx ") for r in shown]
         axes.set_xticks(range(len(shown)), labels, fontsize=8)
         axes.set_ylim(top=1.2 * max(1, *(r.speed_up() for r in shown)))
-        _finish(
-            axes, f"{suite}; the floor is {floor_of(suite)}", ncols=len(names), loc="upper right"
-        )
+        title = f"{suite}; the floor is {floor_of(suite)}"
+        _finish(axes, title, ncols=len(names), columnspacing=1, loc="upper right")
     figure.savefig(path, dpi=110)
 
 
