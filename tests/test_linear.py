@@ -2,15 +2,15 @@ import itertools
 
 import numpy as np
 import paddle
-from support import FLOATS, HALVES, PADDLE_3, OpTest, also_as_sm80, also_on_gpu
+from support import FLOATS, HALVES, PADDLE_3, OpTest, also_as_sm80, also_on_gpu, needs_gpu
 
 from paddle_ext import functional, ops
+from paddle_ext._runtime.loading import native
 from paddle_ext.check import reference
+from paddle_ext.report import local_gpu
 
 
-@also_on_gpu
-@also_as_sm80
-class TestLinear(OpTest):
+class LinearTest(OpTest):
     def sample(self, shape, n, dtype):
         """input, weight as [K, N], bias and out_grad."""
         shapes = [shape, (shape[-1], n), n, (*shape[:-1], n)]
@@ -31,6 +31,10 @@ class TestLinear(OpTest):
                     [x_grad, weight_grad.T if transposed else weight_grad, bias_grad],
                 )
 
+
+@also_on_gpu
+@also_as_sm80
+class TestLinear(LinearTest):
     def test_shapes_of_upstreams_tests(self):
         shapes = [((4, 3), 5), ((3,), 5), ((10,), 1), ((2, 4, 3), 5), ((31, 63), 127), ((1, 1), 1)]
         shapes += [((128, 512), 256), ((3, 1, 2), 2), ((2, 1, 2, 3, 8), 16)]
@@ -146,3 +150,23 @@ class TestLinear(OpTest):
         ]:
             self.assert_refused(pattern, ops.linear_v2, *arguments)
         self.assert_refused(r"out_grad has shape \[4, 3\]", ops.linear_v2_grad, x, weight, bias, x)
+
+
+@needs_gpu
+class TestLargeWeights(LinearTest):
+    device = "gpu"
+
+    def test_a_last_wave_that_is_split(self):
+        for m, k, n, dtype in [(4100, 1280, 3840, "bfloat16"), (4200, 2560, 2560, "float16")]:
+            self.compare(*self.sample((m, k), n, dtype))
+        native().limit_sms(4)
+        for (k, n), dtype in itertools.product([(576, 328), (640, 248), (1216, 384)], HALVES):
+            self.compare(*self.sample((2600, k), n, dtype))
+
+    def test_long_sums_in_one_thread_block(self):
+        """On Hopper, one accumulator for all 70,001 rows would miss the tolerance."""
+        if local_gpu().arch != 90:
+            self.skipTest("cuBLAS does the product on this GPU")
+        native().limit_sms(4)
+        for m, k, n, dtype in [(70001, 256, 512, "float16"), (40000, 640, 256, "bfloat16")]:
+            self.compare(*self.sample((m, k), n, dtype))

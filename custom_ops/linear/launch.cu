@@ -4,14 +4,8 @@
 namespace paddle_ext::linear {
 namespace {
 
-Status LaunchFused(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue) {
-  if (plan.kernel == LinearKernel::kNarrow) {
-    RETURN_IF_ERROR(LaunchNarrow(linear, plan, queue));
-  } else {
-    if (linear.input_grad) RETURN_IF_ERROR(Launch(linear.InputGrad(), queue));
-    RETURN_IF_ERROR(LaunchParamGrad(linear, plan, queue));
-  }
-  if (!plan.leaves_partials()) return {};
+Status LaunchOnePass(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue) {
+  RETURN_IF_ERROR(LaunchNarrow(linear, plan, queue));
   const int64_t size = linear.k * linear.n;
   const PartialRun weight{plan.weight_sums, plan.slabs, size, size, linear.weight_grad};
   const PartialRun bias{plan.bias_sums, plan.bias_rows(), linear.n, linear.n, linear.bias_grad};
@@ -25,8 +19,9 @@ Status Launch(const Linear& linear, const Queue& queue) { return Launch(linear.O
 Status Launch(const LinearGrad& linear, const Queue& queue) {
   Arena arena(queue.workspace);
   const LinearPlan plan = Plan(linear, queue.gpu, arena);
-  if (plan.slabs > 0) return LaunchFused(linear, plan, queue);
+  if (plan.kernel == LinearKernel::kNarrow) return LaunchOnePass(linear, plan, queue);
   if (linear.input_grad) RETURN_IF_ERROR(Launch(linear.InputGrad(), queue));
+  if (plan.kernel == LinearKernel::kParamGrad) return LaunchParamGrad(linear, plan, queue);
   if (plan.kernel == LinearKernel::kEpilogue) {
     Gemm both = linear.WeightGrad();
     both.depth_sums = linear.bias_grad;

@@ -14,6 +14,7 @@ struct LinearProblem {
   bool transpose_weight, scalar_bias, allow_tf32;
   const void *input, *weight;
 
+  HOST_DEVICE int64_t weight_rows() const { return transpose_weight ? n : k; }
   HOST_DEVICE int64_t weight_stride() const { return transpose_weight ? k : n; }
 
   Gemm Product(int64_t rows, int64_t columns, int64_t depth, Operand a, Operand b,

@@ -2,27 +2,25 @@
 //
 // This serves layers for which a separate pass for the bias would be a noticeable cost. The kernel
 // computes left^T @ right in the weight's own layout, so for an [n, k] weight `left` is out_grad.
-// A work item is one tile of the result, and every `slabs`-th step of 64 rows. Thread blocks are
-// persistent, and take the items in turn. Two slabs may be added within a cluster; more leave
-// partial sums.
+// Thread blocks are persistent, and take the tiles of the result in turn. The tiles that are left
+// over for the last wave are split into slabs, each with every `slabs`-th step of 64 rows, so that
+// they fill it. A second kernel adds the slabs' partial sums, unless a cluster can.
 //
 // A producer thread fills a ring of stages with TMA, and each warpgroup multiplies for 64 rows of
 // the tile. Three more warps sum the columns of out_grad. All the tiles along k see the same
 // columns, so each takes only a few of them, and never holds a stage up.
 #include "common/cluster_sum.cuh"
 #include "linear/boxes.cuh"
+#include "linear/carry.cuh"
+#include "linear/slabs.cuh"
 
 namespace paddle_ext::linear {
 namespace {
 
-constexpr int kSummingWarps = 3;
+constexpr int kSummingWarps = 3, kLongestRun = kLongestSum / kBoxSide;
 
 struct TensorMaps {
   CUtensorMap left, right;
-};
-
-struct Item {
-  int down, across, slab;
 };
 
 template <typename T, int kTile>
@@ -45,9 +43,8 @@ struct Block {
   using Position = RingPosition<kStages>;
   using Sums = float[kColumns / 2];
 
-  DEVICE void Produce(const TensorMaps& maps, const LinearPlan& plan, const Item& item, int steps,
-                      Position& at) {
-    for (int step = item.slab; step < steps; step += plan.slabs, at.Advance()) {
+  DEVICE void Produce(const TensorMaps& maps, const Item& item, int steps, Position& at) {
+    for (int step = item.slab; step < steps; step += item.slabs, at.Advance()) {
       auto& stage = stages[at.stage];
       Mbarrier* arrived = &full[at.stage];
       empty[at.stage].Wait(at.parity ^ 1);
@@ -66,34 +63,22 @@ struct Block {
                        int steps, Position& at) {
     const int group = Uniform(threadIdx.x / kWarpgroup);
     Sums sums = {};
-    Pin(sums);
-    int previous = -1;
-    for (int step = item.slab; step < steps; step += plan.slabs, at.Advance()) {
-      const auto& stage = stages[Uniform(at.stage)];
-      full[at.stage].Wait(at.parity);
-      WgmmaFence();
-#pragma unroll
-      for (int slice = 0; slice < 4; ++slice) {
-        WgmmaShared<T, true, true>(sums, stage.left[group].Down(slice), stage.right[0].Down(slice));
-      }
-      WgmmaCommit();
-      WgmmaWait<1>();
-      if (previous >= 0) Release(previous);
-      previous = at.stage;
+    Carry<kMultiplyingWarps * kWarp, kColumns / 2> carry(plan.carries);
+    for (int left = CeilDiv(steps - item.slab, item.slabs);;) {
+      const int run = left / CeilDiv(left, kLongestRun);
+      MultiplyRun(sums, group, run, at);
+      if ((left -= run) == 0) break;
+      carry.TakeFrom(sums);
     }
-    WgmmaWait<0>();
-    Pin(sums);
-    Release(previous);
+    carry.AddTo(sums);
     if (!Gather(sums, plan)) return;
 
-    const int rows = linear.transpose_weight ? linear.n : linear.k,
-              columns = linear.weight_stride();
-    const int row = item.down * kRows + group * kBoxSide, column = item.across * kColumns;
-    if (plan.leaves_partials()) {
-      float* partials = plan.weight_sums + item.slab * linear.k * linear.n;
-      StoreSums<false>(sums, partials, rows, columns, row, column);
+    if (item.slabs > plan.cluster) {
+      StorePartialTile(sums, plan.weight_sums + item.partial * kRows * kColumns);
     } else {
-      StoreRounded(sums, static_cast<T*>(linear.weight_grad), rows, columns, row, column);
+      StoreRounded(sums, static_cast<T*>(linear.weight_grad), linear.weight_rows(),
+                   linear.weight_stride(), item.down * kRows + group * kBoxSide,
+                   item.across * kColumns);
     }
   }
 
@@ -116,7 +101,7 @@ struct Block {
     };
 
     Sums sums = {};
-    for (int step = item.slab; step < steps; step += plan.slabs, at.Advance()) {
+    for (int step = item.slab; step < steps; step += item.slabs, at.Advance()) {
       const Box* boxes = is_left ? stages[at.stage].left : stages[at.stage].right;
       full[at.stage].Wait(at.parity);
       for_each_chunk([&](int own, int chunk) {
@@ -133,16 +118,43 @@ struct Block {
     for_each_chunk([&](int own, int chunk) {
       const auto totals = Vector<float, 8>::From([&](int i) { return WarpSum(sums[own + i]); });
       const int column = (tile_n * chunks + chunk) * 8;
-      if (lane > 0 || column >= linear.n) return;
-      if (plan.leaves_partials())
-        return totals.Store(plan.bias_sums + item.slab * linear.n + column);
-      Vector<T, 8>::From([&](int i) {
-        return totals[i];
-      }).Store(static_cast<T*>(linear.bias_grad) + column);
+      if (column >= linear.n) return;
+      if (plan.leaves_partials()) {  // A whole tile leaves zeros for the slabs that it lacks.
+        for (int slab = item.slab + lane * item.slabs; slab < plan.slabs;
+             slab += kWarp * item.slabs) {
+          (slab == item.slab ? totals : Vector<float, 8>{})
+              .Store(plan.bias_sums + slab * linear.n + column);
+        }
+      } else if (lane == 0) {
+        Vector<T, 8>::From([&](int i) {
+          return totals[i];
+        }).Store(static_cast<T*>(linear.bias_grad) + column);
+      }
     });
   }
 
  private:
+  DEVICE void MultiplyRun(Sums& sums, int group, int steps, Position& at) {
+    Pin(sums);
+    int previous = -1;
+    for (int step = 0; step < steps; ++step, at.Advance()) {
+      const auto& stage = stages[Uniform(at.stage)];
+      full[at.stage].Wait(at.parity);
+      WgmmaFence();
+#pragma unroll
+      for (int slice = 0; slice < 4; ++slice) {
+        WgmmaShared<T, true, true>(sums, stage.left[group].Down(slice), stage.right[0].Down(slice));
+      }
+      WgmmaCommit();
+      WgmmaWait<1>();
+      if (previous >= 0) Release(previous);
+      previous = at.stage;
+    }
+    WgmmaWait<0>();
+    Pin(sums);
+    Release(previous);
+  }
+
   DEVICE void Release(int stage) {
     if (threadIdx.x % kWarp == 0) empty[stage].Arrive();
   }
@@ -170,16 +182,11 @@ __global__ void __launch_bounds__((Block::kConsumers + 1) * kWarp, 1)
   __syncthreads();
   WaitForPreviousKernel();
 
-  // Neighbouring tiles run along the shorter side, so that a wave reads few columns.
-  const int down = linear.transpose_weight ? plan.tiles_n : plan.tiles_k;
-  const int across = linear.transpose_weight ? plan.tiles_k : plan.tiles_n;
-  const int steps = CeilDiv(linear.m, kBoxSide), shorter = min(down, across);
+  const int steps = CeilDiv(linear.m, kBoxSide);
   const auto for_each_item = [&](auto body) {
     typename Block::Position at;
     for (int index = blockIdx.x; index < plan.items(); index += gridDim.x) {
-      const int tile = index / plan.slabs, slab = index % plan.slabs;
-      const int fast = tile % shorter, slow = tile / shorter;
-      body(down < across ? Item{fast, slow, slab} : Item{slow, fast, slab}, at);
+      body(Item::At(linear, plan, index), at);
     }
   };
   const int warp = Uniform(threadIdx.x / kWarp);
@@ -190,7 +197,7 @@ __global__ void __launch_bounds__((Block::kConsumers + 1) * kWarp, 1)
     for_each_item(
         [&](const Item& item, auto& at) { block.SumColumns(linear, plan, item, steps, at); });
   } else if (threadIdx.x % kWarp == 0) {
-    for_each_item([&](const Item& item, auto& at) { block.Produce(maps, plan, item, steps, at); });
+    for_each_item([&](const Item& item, auto& at) { block.Produce(maps, item, steps, at); });
     LetNextKernelStart();
   }
 #else
@@ -207,7 +214,9 @@ Status LaunchTile(const TensorMaps& maps, const LinearGrad& linear, const Linear
   using Shared = Block<T, kTile>;
   const Grid grid{Min(plan.items(), queue.gpu.sm_count), (Shared::kConsumers + 1) * kWarp,
                   sizeof(Shared), plan.cluster, Start::kEarly};
-  return LaunchKernel(ParamGradKernel<Shared>, grid, queue, maps, linear, plan);
+  RETURN_IF_ERROR(LaunchKernel(ParamGradKernel<Shared>, grid, queue, maps, linear, plan));
+  if (!plan.leaves_partials()) return {};
+  return LaunchAddSlabs<T, Shared::kRows, Shared::kColumns>(linear, plan, queue);
 }
 
 }  // namespace

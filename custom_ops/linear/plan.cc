@@ -1,11 +1,12 @@
 #include "linear/plan.h"
 
+#include <cmath>
 #include <deque>
 
 namespace paddle_ext::linear {
 namespace {
 
-constexpr int64_t kMostItems = 1 << 20, kMostPartialBytes = 48 << 20;
+constexpr int64_t kMostTiles = 1 << 20;
 
 const KernelName kStepsKernel{"cuBLASLt, column sum"}, kNarrowKernel{"one pass, wgmma"},
     kClusterKernel{"cuBLASLt, weight and bias in one pass, split in a cluster"},
@@ -42,41 +43,50 @@ LinearPlan PlanNarrow(const LinearGrad& linear, const Gpu& gpu) {
 // Calls `body(plan)` for each way to run LinearKernel::kParamGrad.
 template <typename Body>
 void ForEachTiling(const LinearGrad& linear, const Gpu& gpu, Body body) {
-  const int64_t slab_bytes = linear.k * linear.n * sizeof(float);
-  const int most_slabs = Clamp(kMostPartialBytes / slab_bytes, 1, linear.m / kBoxSide);
   for (int tile = 0; tile < static_cast<int>(std::size(kParamTiles)); ++tile) {
     const auto [rows, columns, step_cost] = kParamTiles[tile];
     const int64_t tiles_k = CeilDiv(linear.k, linear.transpose_weight ? columns : rows);
     const int64_t tiles_n = CeilDiv(linear.n, linear.transpose_weight ? rows : columns);
     // Small tiles are bound by L2. They suit only a small weight, and gain nothing from a cluster.
     const bool is_small = rows * columns <= 128 * 128;
-    const int64_t most_items = is_small ? gpu.sm_count : kMostItems;
-    if (tiles_k < kFewestParamTilesK) continue;
-    for (int slabs = Min(CeilDiv(linear.m, kLongestSum), most_slabs); slabs <= most_slabs;
-         ++slabs) {
-      if (tiles_k * tiles_n * slabs > most_items) break;
-      LinearPlan plan{LinearKernel::kParamGrad, static_cast<int>(tiles_k),
-                      static_cast<int>(tiles_n), slabs, tile};
+    const int64_t tiles = tiles_k * tiles_n, left_over = tiles % gpu.sm_count;
+    if (tiles_k < kFewestParamTilesK || tiles > (is_small ? gpu.sm_count : kMostTiles)) continue;
+    LinearPlan plan{LinearKernel::kParamGrad,
+                    static_cast<int>(tiles_k),
+                    static_cast<int>(tiles_n),
+                    1,
+                    tile,
+                    static_cast<int>(tiles - left_over)};
+    body(plan);
+    if (left_over == 0) continue;
+    // The most slabs that fit in one more wave, and in two.
+    for (int waves = 1; waves <= (is_small ? 1 : 2); ++waves) {
+      const int slabs = Min(waves * gpu.sm_count / left_over, linear.m / kBoxSide);
+      if (slabs == plan.slabs) continue;
+      plan.slabs = slabs;
       body(plan);
-      plan.cluster = 2;
-      if (slabs == 2 && plan.items() <= gpu.sm_count && !is_small) body(plan);
-      if (plan.items() > 4 * gpu.sm_count) break;  // The waves are full enough.
     }
+    plan.slabs = plan.cluster = 2;
+    if (2 * tiles <= gpu.sm_count && !is_small) body(plan);
   }
 }
 
-// The costs are a least-squares fit to the differences between the plans' times, in microseconds,
-// at 300 random sizes on an H100. The plan that they choose is on average 1% slower than the best.
+// The costs are in microseconds. They are fitted to the plans' times at 600 random sizes on an
+// H100, where the plan that they choose is on average 2% slower than the best.
 LinearPlan PlanFastest(const LinearGrad& linear, const Gpu& gpu) {
-  const double weights = 1.0 * linear.k * linear.n, scale = 132.0 / gpu.sm_count;
+  const double scale = 132.0 / gpu.sm_count, steps = CeilDiv(linear.m, kBoxSide);
   LinearPlan best{LinearKernel::kSteps};
-  double least = 5.2 + scale * linear.m * (1.353e-9 * weights + 7.65e-7 * linear.n);
+  double least = 10.8 + scale * linear.m * linear.n * (3.227e-9 * linear.k + 9.45e-7);
   ForEachTiling(linear, gpu, [&](const LinearPlan& plan) {
-    const int64_t steps = CeilDiv(linear.m, kBoxSide * plan.slabs);
-    const double cost =
-        CeilDiv(plan.items(), gpu.sm_count) * (2.4 + steps * kParamTiles[plan.tile].step_cost) +
-        (plan.leaves_partials() ? scale * 1.69e-6 * plan.slabs * weights
-                                : 3.0 * (plan.cluster - 1));
+    const ParamTile& tile = kParamTiles[plan.tile];
+    // Rows that do not start on a line of L2 slow the loads of a weight that fills a wave.
+    const bool is_slowed = (linear.k | linear.n) % kBoxSide != 0 && plan.whole_tiles > 0;
+    const double step = tile.step_cost + is_slowed * 8.5e-6 * tile.size();
+    const int slabs = plan.split_tiles() * plan.slabs;
+    double cost = plan.whole_tiles / gpu.sm_count * (2.5 + steps * step) +
+                  CeilDiv(slabs, gpu.sm_count) * (2.5 + std::ceil(steps / plan.slabs) * step);
+    if (plan.leaves_partials()) cost += 1.4 + scale * 1.84e-6 * slabs * tile.size();
+    if (plan.cluster > 1) cost += 4.9;
     if (cost < least) best = plan, least = cost;
   });
   return best;
@@ -94,13 +104,22 @@ LinearPlan ChooseKernel(const LinearGrad& linear, const Gpu& gpu) {
   return has_pass ? PlanFastest(linear, gpu) : LinearPlan{LinearKernel::kSteps};
 }
 
+void LayOut(LinearPlan& plan, const LinearGrad& linear, const Gpu& gpu, Arena& arena) {
+  const bool is_tiled = plan.kernel == LinearKernel::kParamGrad;
+  const int64_t tile = kParamTiles[plan.tile].size();
+  if (plan.leaves_partials()) {
+    const int64_t slab = is_tiled ? plan.split_tiles() * tile : linear.k * linear.n;
+    plan.weight_sums = arena.Take<float>(plan.slabs * slab);
+    plan.bias_sums = arena.Take<float>(plan.bias_rows() * linear.n);
+  }
+  if (is_tiled && linear.m > kLongestSum) plan.carries = arena.Take<BFloat16>(gpu.sm_count * tile);
+}
+
 }  // namespace
 
 LinearPlan Plan(const LinearGrad& linear, const Gpu& gpu, Arena& arena) {
   LinearPlan plan = ChooseKernel(linear, gpu);
-  if (!plan.leaves_partials()) return plan;
-  plan.weight_sums = arena.Take<float>(plan.slabs * linear.k * linear.n);
-  plan.bias_sums = arena.Take<float>(plan.bias_rows() * linear.n);
+  LayOut(plan, linear, gpu, arena);
   return plan;
 }
 

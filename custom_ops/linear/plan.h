@@ -1,6 +1,7 @@
 // The GPU kernels for a linear layer's gradients, and how they are chosen.
 #pragma once
 
+#include "common/numbers.h"
 #include "linear/linear.h"
 
 namespace paddle_ext::linear {
@@ -14,10 +15,12 @@ inline constexpr int kFewestParamTilesK = 2;
 struct ParamTile {
   int rows, columns;
   double step_cost;  // For 64 rows, in the model of plan.cc.
+
+  constexpr int size() const { return rows * columns; }
 };
-inline constexpr ParamTile kParamTiles[] = {{192, 192, 0.441}, {128, 256, 0.397},
-                                            {128, 192, 0.310}, {128, 128, 0.187},
-                                            {128, 64, 0.135},  {192, 128, 0.317}};
+inline constexpr ParamTile kParamTiles[] = {{192, 192, 0.819}, {128, 256, 0.713},
+                                            {128, 192, 0.584}, {128, 128, 0.375},
+                                            {128, 64, 0.336},  {192, 128, 0.627}};
 
 enum class LinearKernel {
   kSteps,      // Two cuBLAS products and a column sum.
@@ -26,17 +29,20 @@ enum class LinearKernel {
   kParamGrad,  // cuBLAS for input_grad, and one pass for the other two.
 };
 
-// A thread block of the fused kernels takes one tile of the weight and one slab, which is its
-// split-K share of the rows.
+// A work item of the fused kernels is one tile of the weight and one slab, which is its split-K
+// share of the rows. kParamGrad splits only the tiles that would leave its last wave partly empty.
 struct LinearPlan {
   LinearKernel kernel;
   int tiles_k, tiles_n, slabs;
   int tile;            // An index into kParamTiles.
+  int whole_tiles;     // The first tiles, which take all the rows.
   int cluster = 1;     // Or 2, in which case a cluster adds up a tile's two slabs.
-  float* weight_sums;  // [slabs, k * n]
+  float* weight_sums;  // kNarrow: [slabs, k * n]. kParamGrad: [slabs, split_tiles(), a tile].
   float* bias_sums;    // [bias_rows(), n]
+  BFloat16* carries;   // [blocks, a tile], for sums of more than kLongestSum rows.
 
-  HOST_DEVICE int items() const { return tiles_k * tiles_n * slabs; }
+  HOST_DEVICE int split_tiles() const { return tiles_k * tiles_n - whole_tiles; }
+  HOST_DEVICE int items() const { return whole_tiles + split_tiles() * slabs; }
   HOST_DEVICE bool leaves_partials() const {
     return kernel == LinearKernel::kNarrow || slabs > cluster;
   }
