@@ -39,8 +39,8 @@ FEW_ROWS_AND_SPLITS = [(3, 448, 80), (8, 2112, 48), (7, 1344, 656), (5, 448, 104
 FEW_ROWS_AND_SPLITS += [(9, 3136, 48), (11, 3136, 400), (120, 3136, 240), (120, 192, 3152)]
 FEW_ROWS_AND_SPLITS += [(13, 448, 80), (16, 1344, 656), (12, 4160, 48)]
 
-# (rows, k, n) for each tile of the linear layer's parameter gradients, for a cluster, and for a last
-# wave that is split.
+# (rows, k, n) for each tile of the linear layer's parameter gradients, for a cluster, and for a
+# last wave that is split.
 PARAM_TILES = [(1031, 264, 56), (1031, 264, 120), (1031, 136, 264), (1031, 136, 504)]
 PARAM_TILES += [(2600, 264, 184), (1031, 136, 264), (1031, 264, 264), (1031, 392, 248)]
 PARAM_TILES += [(2600, 136, 504)]
