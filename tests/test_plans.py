@@ -147,11 +147,11 @@ def test_linear_gradients_are_fused_where_that_wins():
         ).name
 
     assert kernel(64, 64) == kernel(256, 256) == "one pass, wgmma"
-    for k, n, m in [(768, 3072, 65536), (760, 1144, 65536), (1024, 1024, 9915), (1024, 4096, 4096)]:
+    fused = [(768, 3072, 65536), (760, 1144, 65536), (1024, 1024, 9915), (1024, 4096, 4096)]
+    fused += [(1280, 3840, 5546), (6400, 1600, 4096)]  # Their last wave is partly empty.
+    for k, n, m in fused:
         assert kernel(k, n, m=m).startswith("cuBLASLt, weight and bias in one pass")
     assert kernel(1024, 1024, m=512) == "cuBLASLt with a bias epilogue"
-    for k, n, m in [(1280, 3840, 5546), (6400, 1600, 4096)]:  # Their last wave is partly empty.
-        assert kernel(k, n, m=m).startswith("cuBLASLt, weight and bias in one pass")
     assert kernel(6400, 1608, m=4096) == "cuBLASLt, column sum"
     others = [kernel(264, 256), kernel(64, 60), kernel(64, 64, "float32"), kernel(64, 64, gpu=A100)]
     assert all(name.startswith("cuBLASLt") for name in others)
