@@ -23,21 +23,15 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT))
 
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
-GPU_TESTS = ["tests/test_variants.py", "-k", "Gpu or Sm80", "-vv"]
+GPU_TESTS = ["tests/guarantees/test_variants.py", "-k", "Gpu or Sm80", "-vv"]
 CPU_TESTS = [
-    f"tests/test_{name}.py"
-    for name in [
-        "variants",
-        "hard_inputs",
-        "random_inputs",
-        "bad_inputs",
-        "builtin_kernels",
-        "quant",
-        "moe",
-        "winx_unzip",
-        "winx_zip",
-        "zero_point",
-    ]
+    f"tests/{folder}/test_{name}.py"
+    for folder, names in {
+        "guarantees": ["variants", "hard_inputs", "random_inputs", "bad_inputs"],
+        "enable": ["builtin_kernels"],
+        "ops": ["quant", "moe", "winx_unzip", "winx_zip", "zero_point"],
+    }.items()
+    for name in names
 ]
 PRINT_LIMIT = 500_000
 # Each tensor gets an allocation of its own. In Paddle's pool an overrun would land in a neighbour.
