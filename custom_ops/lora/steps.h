@@ -56,13 +56,14 @@ class PackedSteps : quantized_gemm::LinearSteps<Weight> {
 
   static void InferDtypes(Call& call) {
     Base::InferDtypes(call);
-    InferAdapterDtypes(call, Weight::CheckDtypes(call).dtype);
+    InferAdapterDtypes(call, Base::GemmDtype(call, Weight::CheckDtypes(call).dtype));
   }
 
   static void RunForward(const Call& call) {
     Weight::Visit(call, [&](auto weight) {
-      const void* x = Base::Read(call, call["x"], weight.dtype, weight.sizes().k);
-      const Adapters adapters(call, weight.dtype, call["x"].rows(), weight.sizes());
+      const Dtype dtype = Base::GemmDtype(call, weight.dtype);
+      const void* x = Base::Read(call, call["x"], dtype, weight.sizes().k);
+      const Adapters adapters(call, dtype, call["x"].rows(), weight.sizes());
       Base::WriteOut(call, weight, x, adapters.Forward(x));
     });
   }
@@ -71,7 +72,7 @@ class PackedSteps : quantized_gemm::LinearSteps<Weight> {
     const Arg &out_grad = call["out_grad"], &x_grad = call["x_grad"];
     if (out_grad.numel() == 0) return call.ZeroOutputs();
     Weight::Visit(call, [&](auto weight) {
-      const Dtype dtype = weight.dtype;
+      const Dtype dtype = Base::GemmDtype(call, weight.dtype);
       const WeightSizes sizes = weight.sizes();
       const void* x = Base::Read(call, call["x"], dtype, sizes.k);
       const void* dy = Base::Read(call, out_grad, dtype, sizes.n);
@@ -82,8 +83,8 @@ class PackedSteps : quantized_gemm::LinearSteps<Weight> {
               Base::MultiplyBackward(call, weight, dy, dx, update);
             });
       };
-      x_grad&& x_grad.numel() > 0 ? Base::Write(call, x_grad, dtype, sizes.k, backward)
-                                  : backward(nullptr);
+      if (!x_grad || x_grad.numel() == 0) return backward(nullptr);
+      Base::Write(call, x_grad, dtype, sizes.k, backward);
     });
   }
 

@@ -89,7 +89,7 @@ struct WeightOnlyWeights {
   static weight_only::PackedWeight Read(const Call& call, const char* layer) {
     const Arg &weight = Of(call, layer, "_weight"), &scale = Of(call, layer, "_scale");
     const auto [k, n] = Sizes(call, weight);
-    return {scale.dtype, Bits(call),     -1, k, n, static_cast<uint8_t*>(weight.data),
+    return {scale.dtype, Bits(call),     -1, false, k, n, static_cast<uint8_t*>(weight.data),
             scale.data,  weight.shape[0]};
   }
 

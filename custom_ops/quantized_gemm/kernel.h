@@ -7,6 +7,8 @@
 // A format is a struct that points to a packed weight, or to a stack of them. It has:
 //
 //   dtype, sizes()                          the dtype that it dequantizes to, and its WeightSizes
+//   SetScales(data)                         points it at other scales, of `dtype`. Only a layer
+//                                           needs it (linear_steps.h).
 //   kStacks                                 whether its Decoder can pick a matrix from a stack
 //   Cost(backward)                          a constexpr FormatCost, for the planner
 //   DequantizeOnCpu(matrix, panel, out)     writes a panel in fp32, with each value rounded to the
@@ -19,6 +21,7 @@
 //   template <typename Tile> class Decoder  dequantizes in registers (tile.cuh)
 //   template <typename T> class Reader      the same without shared memory (mainloop_direct.cuh),
 //                                           if its FormatCost has a piece_depth
+//   has_fp16_scales                         makes that Reader round fp16 scales to bf16
 //
 // Panels start on a multiple of 64.
 #pragma once

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
           uint32_t a[4];
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
-            a[i] = Reader::Decode(pieces[slot][2 * f + i % 2], pair + i / 2);
+            a[i] = reader.Decode(pieces[slot][2 * f + i % 2], pair + i / 2);
           }
 #pragma unroll
           for (int octet = 0; octet < kOctets; ++octet) {

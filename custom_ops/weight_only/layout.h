@@ -18,7 +18,8 @@ inline constexpr int kTileDepth = 64, kTileBytes = 128, kPieceBytes = 16;
 struct PackedWeight {
   Dtype dtype;
   int bits;
-  int group_size;  // 64 or 128; or -1 for one scale a channel.
+  int group_size;        // 64 or 128; or -1 for one scale a channel.
+  bool has_fp16_scales;  // Although `dtype` is bf16. Only reader.cuh takes such a weight.
   int64_t k, n;
   uint8_t* codes;
   void* scale;
@@ -31,10 +32,13 @@ struct PackedWeight {
   HOST_DEVICE int64_t scale_rows() const { return group_size < 0 ? 1 : CeilDiv(k, group_size); }
   HOST_DEVICE int64_t bytes() const { return k * n * bits / 8; }
 
+  void SetScales(const void* data) { scale = const_cast<void*>(data); }
+
   PackedWeight Matrix(int64_t index) const {
     return {dtype,
             bits,
             group_size,
+            has_fp16_scales,
             k,
             n,
             codes + index * bytes(),

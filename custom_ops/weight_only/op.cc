@@ -66,6 +66,7 @@ PackedWeight WeightOf(const Call& call, const Arg& weight, const Arg& scale) {
   return {scale.dtype,
           CheckBits(call),
           call.attr<int>("group_size"),
+          false,
           k,
           n,
           static_cast<uint8_t*>(weight.data),

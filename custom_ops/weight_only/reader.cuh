@@ -16,7 +16,7 @@ class Format<kBits>::Reader {
 
   struct Piece {
     Integers<uint32_t, 4> codes;
-    T scale;
+    T scale;  // As it is stored. Converting it here would wait for the load.
     int zero_point;
   };
 
@@ -43,7 +43,8 @@ class Format<kBits>::Reader {
         n_(weight.n),
         group_log2_(weight.group_size < 0     ? 31
                     : weight.group_size == 64 ? 6
-                                              : 7) {}
+                                              : 7),
+        has_fp16_scales_(weight.has_fp16_scales) {}
 
   DEVICE Piece Load(unsigned k, unsigned further) const {
     const unsigned along = k / kTileDepth * kTileBytes + k % kTileDepth / kPieceDepth * kPieceBytes;
@@ -52,18 +53,29 @@ class Format<kBits>::Reader {
             scales_[group], kZeroPoints ? zero_points_[group] : 0};
   }
 
-  static DEVICE uint32_t Decode(const Piece& piece, int pair) {
+  DEVICE uint32_t Decode(const Piece& piece, int pair) const {
     const uint32_t codes = piece.codes.at[pair % 4] >> pair / 4 * kBits;
-    const uint32_t scales = BothHalves(piece.scale.bits);
+    const uint32_t scales = ScalePair(piece.scale);
     return kZeroPoints ? DecodePair<T, kBits>(codes, scales, AddendFor<T, kBits>(piece.zero_point))
                        : DecodePair<T, kBits>(codes, scales);
   }
 
  private:
+  DEVICE uint32_t ScalePair(T stored) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const float exact = Widen(Half{stored.bits});
+      const uint32_t rounded = NarrowPair<T>(exact, exact);
+      return has_fp16_scales_ ? rounded : BothHalves(stored.bits);
+    } else {
+      return BothHalves(stored.bits);
+    }
+  }
+
   const uint8_t* codes_;
   const T* scales_;
   const int8_t* zero_points_;
   unsigned channel_bytes_, n_, group_log2_;
+  bool has_fp16_scales_;
 };
 
 }  // namespace paddle_ext::weight_only

@@ -32,6 +32,7 @@ struct WintxWeight {
   int64_t stride = columns, first_nibble = 0;  // Only Block() sets other values.
 
   quantized_gemm::WeightSizes sizes() const { return {groups * kWintxGroup, columns}; }
+  void SetScales(const void* data) { super_scale = data; }
 
   // Part of a single matrix.
   WintxWeight Block(const Panel& panel) const {

@@ -122,6 +122,7 @@ def _variants():
     yield Lora(rows=3, k=3136, rank=40, algo="weight_only_int2", dtype="float32", autograd=True)
     yield Lora(rows=67, k=300, n=150, dtype="bfloat16", zero_point=True, autograd=True)
     yield Lora(rows=3, algo="weight_only_int8", zero_point=True, autograd=True)
+    yield Lora(rows=40, dtype="bfloat16", half="float16", autograd=True)
     yield Lora(rows=300, k=192, n=144, algo="weight_only_int8", adapter_dtype="float16")
 
     yield Packing(algo="weight_only_int4", group_size=128, through_arch70=True)
@@ -146,6 +147,7 @@ def _variants():
             )
 
     yield PaddedLayer(k=72, n=24, dtype="float16", half="bfloat16", algo="weight_only_int4")
+    yield PaddedLayer(rows=3, k=128, n=32, dtype="bfloat16", algo="weight_only_int4")
     yield PaddedLayer(k=128, n=32, dtype="float64", algo="weight_only_int2", bias_dtype=None)
     yield PaddedLayer(algo="weight_only_int2.5", bias_dtype="bfloat16", autograd=True)
 

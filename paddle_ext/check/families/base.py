@@ -159,6 +159,11 @@ def rounds_weights(algo: str, rows: int, n: int) -> bool:
     return gpu.arch != 90 or n % 16 != 0 or rows > {INT2.algo: 8, INT25.algo: 16}.get(algo, 0)
 
 
+def layer_scales(scales: Array, x: Array) -> Array:
+    """A layer's scales in its GEMM's dtype, which is fp16 only if both they and x are."""
+    return scales if x.dtype == np.float16 else scales.astype("bfloat16")
+
+
 def leaf(tensor: Tensor | None) -> Tensor:
     """The same values, as a new leaf that needs a gradient."""
     if isinstance(tensor, paddle.Tensor):

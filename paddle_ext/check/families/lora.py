@@ -15,9 +15,11 @@ from paddle_ext.check import reference, samples
 from paddle_ext.check.families.asymmetric import Levels, dequantize_asymmetric
 from paddle_ext.check.families.base import (
     FLOATS,
+    HALVES,
     Family,
     current_gpu,
     factors,
+    layer_scales,
     leaf,
     option,
     rounds_weights,
@@ -38,6 +40,8 @@ class Lora(Family):
     rank: int = size(8, 40)
     dtype: str = option(*FLOATS)
     algo: str | None = option("weight_only_int4", None, *formats.FORMATS)
+    half: str | None = option(None, *HALVES)
+    """The dtype of the scales. None stands for the one that `quantize` gives them."""
     adapter_dtype: str = option("float32", "float32", *FLOATS)
     has_bias: bool = option(True, False)
     dropout: float = option(0.0, 0.25)
@@ -51,7 +55,7 @@ class Lora(Family):
         draw = factors([self.rows, self.k, self.n])
         weight: dict[str, Input | None] = {"weight": draw((self.k, self.n), self.dtype, 0, 0.1)}
         if self.algo:
-            kind, half = formats.FORMATS[self.algo], formats.half_for(self.dtype)
+            kind, half = formats.FORMATS[self.algo], self.half or formats.half_for(self.dtype)
             weight = samples.packed_weight(kind, *kind.padded_sizes(self.k, self.n), half, size=0.1)
             if self.zero_point and self.algo in WITH_ZERO_POINT:
                 shape = (kind.padded_sizes(self.k, self.n)[1],)
@@ -94,6 +98,7 @@ class Lora(Family):
         rows, k, n = x.shape[:-1], self.k, self.n
         if self.algo:
             zero_point, tensors = weight.pop("zero_point", None), list(weight.values())
+            tensors[-1] = layer_scales(tensors[-1], x)
 
             def dequantize(rounded: bool) -> Array:
                 if zero_point is None:

@@ -16,6 +16,7 @@ from paddle_ext.check import reference, samples
 from paddle_ext.check.families.base import (
     HALVES,
     Family,
+    layer_scales,
     leaf,
     option,
     rounds_weights,
@@ -55,8 +56,9 @@ class PaddedLayer(Family):
         return [out, *paddle.grad(out, [t for t in (x, bias) if t is not None], dy)]
 
     def exact(self, x: Array, bias: Array, dy: Array, **weight: Array) -> list[Array]:
-        """The GEMM's inputs and results are rounded to the scales' dtype, whatever theirs is."""
+        """The GEMM's inputs and results are rounded to its dtype, whatever theirs is."""
         kind = formats.FORMATS[self.algo]
+        weight[kind.scale] = layer_scales(weight[kind.scale], x)
         half, (k, _) = weight[kind.scale].dtype, kind.sizes(kind.weight(weight))
         dense = reference.dequantize(self.algo, list(weight.values()))
         rounded = rounds_weights(self.algo, math.prod(x.shape[:-1]), dense.shape[-1])
