@@ -10,6 +10,7 @@
 #include "binding/registry.h"
 #include "binding/tensors.h"
 #include "binding/testing.h"
+#include "common/cpu_quota.h"
 #include "common/parallel.h"
 #include "paddle/utils/pybind.h"
 
@@ -197,6 +198,8 @@ PYBIND11_MODULE(paddle_ext_native, module) {
   module.def("describe_gpu", DescribeGpu);
   module.def("check_built_for", CheckBuiltFor);
   module.def("thread_count", ThreadCount);
+  module.def("override_omp_num_threads", OverrideOmpNumThreads);
+  module.def("cpu_quota", CpuQuota);
   module.def("limit_arch", [](int arch) { testing::arch_limit = arch; });
   module.def("limit_sms", [](int count) { testing::sm_limit = count; });
   module.def("limit_shared_memory", [](int bytes) { testing::shared_limit = bytes; });

@@ -14,14 +14,19 @@ void cblas_sgemm(int, int, int, int, int, int, float, const float*, int, const f
                  float*, int);
 void cblas_dgemm(int, int, int, int, int, int, double, const double*, int, const double*, int,
                  double, double*, int);
+// Returns the thread's previous setting. Paddle's OpenBLAS, which lacks this, has no threads.
+[[gnu::weak]] int MKL_Set_Num_Threads_Local(int);
 }
 
 namespace paddle_ext {
 namespace {
 
+// Runs on the calling thread alone. Outside a parallel region, MKL would otherwise start as many
+// threads as Paddle has allowed it, whatever ThreadCount() is.
 template <typename A>
 void Blas(int m, int n, int k, const Operand& a, const Operand& b, A beta, A* out, int stride) {
   constexpr int kRowMajor = 101, kAsStored = 111;
+  const int previous = MKL_Set_Num_Threads_Local ? MKL_Set_Num_Threads_Local(1) : 0;
   const auto call = [&](auto routine) {
     routine(kRowMajor, kAsStored + a.transposed, kAsStored + b.transposed, m, n, k, 1,
             static_cast<const A*>(a.data), a.stride, static_cast<const A*>(b.data), b.stride, beta,
@@ -32,6 +37,7 @@ void Blas(int m, int n, int k, const Operand& a, const Operand& b, A beta, A* ou
   } else {
     call(cblas_dgemm);
   }
+  if (MKL_Set_Num_Threads_Local) MKL_Set_Num_Threads_Local(previous);
 }
 
 template <typename T>

@@ -2,19 +2,37 @@
 
 #include <omp.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <exception>
 
+#include "common/cpu_quota.h"
+
 namespace paddle_ext {
+namespace {
+
+std::atomic<int> thread_count{0};  // Zero until it is first needed.
+
+// The first number of a list such as "4,2", if that is positive.
+std::optional<int> ParseCount(const char* setting) {
+  const int64_t count = setting ? std::strtoll(setting, nullptr, 10) : 0;
+  return count > 0 && count <= INT32_MAX ? std::optional<int>(count) : std::nullopt;
+}
+
+int ChooseThreadCount(const char* omp_num_threads) {
+  if (const auto own = ParseCount(std::getenv("PADDLE_EXT_NUM_THREADS"))) return *own;
+  const int wanted = ParseCount(omp_num_threads).value_or(omp_get_num_procs());
+  return Min(wanted, CpuQuota().value_or(wanted));
+}
+
+}  // namespace
 
 int ThreadCount() {
-  static const int count = [] {
-    const char* setting = std::getenv("PADDLE_EXT_NUM_THREADS");
-    const int asked = setting ? std::atoi(setting) : 0;
-    return asked > 0 ? asked : omp_get_num_procs();
-  }();
-  return count;
+  if (thread_count == 0) thread_count = ChooseThreadCount(std::getenv("OMP_NUM_THREADS"));
+  return thread_count;
 }
+
+void OverrideOmpNumThreads(const char* setting) { thread_count = ChooseThreadCount(setting); }
 
 void ParallelFor(int64_t count, int64_t cost, const std::function<void(int64_t, int64_t)>& body) {
   constexpr int64_t kCostOfAThread = 1 << 15;

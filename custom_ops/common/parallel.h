@@ -7,8 +7,13 @@
 
 namespace paddle_ext {
 
-// PADDLE_EXT_NUM_THREADS, or else the cores that this process may run on.
+// PADDLE_EXT_NUM_THREADS. Without that, OMP_NUM_THREADS or else the cores of the affinity mask, but
+// no more than the container's CPU quota.
 int ThreadCount();
+
+// Uses `setting` in place of OMP_NUM_THREADS, which Paddle's Python package overwrites. An empty
+// one stands for an unset variable.
+void OverrideOmpNumThreads(const char* setting);
 
 // Runs `body(begin, end)` over disjoint ranges that cover [0, count). `cost` is roughly the number
 // of elements that one index touches: small jobs stay on the calling thread.
