@@ -61,18 +61,10 @@ std::vector<paddle::Tensor> RunOn(PaddleDevice& device, const Op& op, const Tens
   return outputs;
 }
 
-bool Accepts(const Op& op, Call call) try {
-  Infer(op, call);
-  return true;
-} catch (const std::invalid_argument&) {
-  return false;
-}
-
 // Points `inputs` at row-major copies of those that come from oneDNN.
 //
-// In a program with its channels last, oneDNN's results have them on axis 1, and we move them back.
-// The exception is an activation of a row-major tensor, such as a ReLU between two of our layers:
-// Paddle leaves its axes as they are, and does not mark it. The op's own checks tell the two apart.
+// In a channels-last program, some of oneDNN's results have their channels on axis 1 and others
+// have them last, and Paddle does not record which (see paddle_ext/_runtime/predictor.py).
 void ReplaceOneDnnInputs(const Op& op, Tensors& inputs, Call& call,
                          std::forward_list<paddle::Tensor>& copies) {
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -80,15 +72,13 @@ void ReplaceOneDnnInputs(const Op& op, Tensors& inputs, Call& call,
     if (!op.inputs[i].becomes.empty()) {
       Refuse(op.inputs[i].name, " is in oneDNN's layout; it must be row-major to change in place");
     }
-    paddle::Tensor& copy = copies.emplace_front(ToRowMajor(*inputs[i]));
-    if (copy.shape().size() >= 3 && ProgramHasChannelsLast()) {
-      const paddle::Tensor moved = MoveChannelsLast(copy);
-      Call with_moved = call;
-      with_moved.inputs[i].shape = moved.shape();
-      if (Accepts(op, with_moved) || !Accepts(op, call)) copy = moved;
+    if (call.inputs[i].rank() >= 3 && ProgramHasChannelsLast()) {
+      Refuse(op.inputs[i].name,
+             " comes from oneDNN in a channels-last program, where Paddle loses ",
+             "the order of its axes; turn oneDNN off with Config.disable_onednn()");
     }
-    inputs[i] = &copy;
-    Describe(copy, call.inputs[i]);
+    inputs[i] = &copies.emplace_front(ToRowMajor(*inputs[i]));
+    Describe(*inputs[i], call.inputs[i]);
   }
 }
 

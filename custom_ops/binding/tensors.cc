@@ -1,7 +1,6 @@
 #include "binding/tensors.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "binding/checks.h"
 #include "binding/launch.h"
@@ -73,14 +72,6 @@ bool ProgramHasChannelsLast() {
   }
   const phi::DataLayout layout = OneDnnProgramLayout(OneDnnThreadState());
   return layout == phi::DataLayout::NHWC || layout == phi::DataLayout::NDHWC;
-}
-
-paddle::Tensor MoveChannelsLast(const paddle::Tensor& tensor) {
-  std::vector<int> axes(tensor.dims().size());
-  std::iota(axes.begin(), axes.end(), 0);
-  std::rotate(axes.begin() + 1, axes.begin() + 2, axes.end());
-  // `transpose` may give a strided view, which `assign` makes dense.
-  return paddle::experimental::assign(paddle::experimental::transpose(tensor, axes));
 }
 
 void Describe(const paddle::Tensor& tensor, Arg& arg) {

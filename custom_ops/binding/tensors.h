@@ -20,8 +20,6 @@ paddle::Tensor ToRowMajor(const paddle::Tensor& tensor);
 
 // Whether the oneDNN ops that this thread has run were of an NHWC or NDHWC program.
 bool ProgramHasChannelsLast();
-// [N, C, ...] to [N, ..., C].
-paddle::Tensor MoveChannelsLast(const paddle::Tensor& tensor);
 
 // Gives `arg` the tensor's shape, dtype and data.
 void Describe(const paddle::Tensor& tensor, Arg& arg);
