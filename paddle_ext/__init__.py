@@ -21,18 +21,10 @@ if TYPE_CHECKING:
         static,
     )
     from paddle_ext.builtin_kernels import disable, enable, kernel_calls
-    from paddle_ext.models import (
-        add_lora,
-        load_lora,
-        load_quantized,
-        merge_lora,
-        patch,
-        quantize,
-        save_lora,
-        save_quantized,
-        unpatch,
-    )
-    from paddle_ext.report import build_info, kernel_for, library_path, load
+    from paddle_ext.library import build_info, kernel_for, library_path, load
+    from paddle_ext.models.lora import add_lora, load_lora, merge_lora, save_lora
+    from paddle_ext.models.patching import patch, unpatch
+    from paddle_ext.models.quantization import load_quantized, quantize, save_quantized
 
 __version__ = "0.1.0"
 __all__ = [
@@ -64,10 +56,13 @@ __all__ = [
     "unpatch",
 ]
 
-# The module of each function that is not in `models`.
+# The module of each function.
 _HOMES = {
-    **dict.fromkeys(["build_info", "kernel_for", "library_path", "load"], "report"),
+    **dict.fromkeys(["build_info", "kernel_for", "library_path", "load"], "library"),
     **dict.fromkeys(["disable", "enable", "kernel_calls"], "builtin_kernels"),
+    **dict.fromkeys(["patch", "unpatch"], "models.patching"),
+    **dict.fromkeys(["load_quantized", "quantize", "save_quantized"], "models.quantization"),
+    **dict.fromkeys(["add_lora", "load_lora", "merge_lora", "save_lora"], "models.lora"),
 }
 
 
@@ -79,4 +74,6 @@ def __getattr__(name: str) -> Any:
     require_paddle()
     if is_module:
         return import_module(f"paddle_ext.{name}")
-    return getattr(import_module(f"paddle_ext.{_HOMES.get(name, 'models')}"), name)
+    if _HOMES[name].startswith("models."):  # The integration registers its layers with the tools.
+        import_module("paddle_ext.paddleformers")
+    return getattr(import_module(f"paddle_ext.{_HOMES[name]}"), name)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from typing import Any
 
 import numpy as np
@@ -54,20 +53,13 @@ def weight_dequantize(
 ) -> Tensor:
     """The [K, N] weight that a packed one stands for, in the dtype of `scale`.
 
-    Like Paddle 3, this accepts a float `out_dtype` and ignores it. An int in that place is the
-    group size. `zero_point` is as in `ops.weight_only_linear`.
+    Like Paddle 3, this accepts a float `out_dtype` and ignores it. `zero_point` is as in
+    `ops.weight_only_linear`.
     """
-    if isinstance(out_dtype, numbers.Integral):
-        if group_size != -1:
-            raise TypeError(
-                f"weight_dequantize: out_dtype is {out_dtype} and group_size is {group_size}; "
-                "out_dtype must be a float dtype when group_size is given"
-            )
-        group_size = int(out_dtype)
-    elif out_dtype is not None and not _is_float_dtype(out_dtype):
+    if out_dtype is not None and (isinstance(out_dtype, int) or not _is_float_dtype(out_dtype)):
         raise TypeError(
-            f"weight_dequantize: out_dtype is {out_dtype!r}; it must be a float dtype, "
-            "or an int for the group_size"
+            f"weight_dequantize: out_dtype is {out_dtype!r}; it must be a float dtype. "
+            "Give the size of a group as group_size="
         )
     if zero_point is not None:
         return _ZERO_POINT_DEQUANTIZE((x, scale, zero_point), (algo, group_size))[0]

@@ -18,8 +18,8 @@ from paddle_ext import functional, ops
 from paddle_ext._runtime.arrays import to_tensor
 from paddle_ext._runtime.loading import native
 from paddle_ext.check import samples
-from paddle_ext.formats import INT2, INT4, INT8, INT25
-from paddle_ext.models.kinds import quantized_class
+from paddle_ext.formats import INT2, INT4, INT8, INT25, LayerSpec, QuantConfig
+from paddle_ext.nn.quantized import from_packed
 
 Call = Callable[[], object]
 Pair = tuple[str, Call, Call]
@@ -112,10 +112,8 @@ def print_quantized_layers(k: int = 4096, n: int = 11008) -> None:
         packed = {
             name: to_tensor(a, None) for name, a in samples.sample(inputs, default_rng(0)).items()
         }
-        layer_class = quantized_class(kind.algo, group_size)
-        layers[kind.algo.removeprefix("weight_only_")] = layer_class(
-            **packed, bias=None, algo=kind.algo, group_size=group_size
-        )
+        spec = LayerSpec(QuantConfig(kind.algo, group_size), k, n)
+        layers[kind.algo.removeprefix("weight_only_")] = from_packed(spec, packed)
     print("\n| Rows | fp32, ms |", *(f"{name} |" for name in list(layers)[1:]))
     for rows in ROWS:
         x = paddle.randn([rows, k])

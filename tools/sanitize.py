@@ -88,7 +88,7 @@ def digest(output: str, shown: int = 20) -> str:
 
 def on_gpu(tests: list[str], tools: list[str]) -> bool:
     import paddle_ext
-    from paddle_ext.report import local_gpu
+    from paddle_ext.library import local_gpu
 
     sanitizer = _find_compute_sanitizer()
     paddle_ext.load()  # Or the compilers would run under the sanitizer.

@@ -45,6 +45,11 @@ def on_host(tensor: Tensor | None, change: Callable[[Array], Array]) -> Tensor:
     return None if tensor is None else to_tensor(change(to_array(tensor)), tensor.place)
 
 
+def concatenate(tensors: Sequence[Tensor | None], axis: int) -> Tensor:
+    """By way of the host, as not every device has a kernel for every dtype."""
+    return on_host(tensors[0], lambda _: np.concatenate(list(map(to_array, tensors)), axis))
+
+
 class Draws:
     """The same random arrays in every process, from no global state.
 

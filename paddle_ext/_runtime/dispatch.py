@@ -15,7 +15,7 @@ import paddle
 
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor, eager_grad_mode
-from paddle_ext._runtime.loading import announce, native
+from paddle_ext._runtime.loading import native, register_lazily
 
 
 @functools.lru_cache(typed=True)
@@ -45,7 +45,7 @@ class _Native:
     def registered(self) -> str:
         """The op's full name. Each form is registered with Paddle on its first use."""
         name = native().OP_PREFIX + self.form
-        announce([name])
+        register_lazily([name])
         return name
 
     def by_name(self, inputs: tuple[Tensor, ...]) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from paddle_ext.builder.recipe import cpp_extension
 from paddle_ext.builder.toolchain import find_blas, nvidia_wheel_folders
 
 _lock = threading.RLock()  # Registering an op twice ends the process.
-_announced: set[str] = set()
+_registered: set[str] = set()
 
 
 def _preload(build: Build) -> None:
@@ -51,7 +51,7 @@ def _load() -> Any:
     spec.loader.exec_module(module)
     vars(module)["LIBRARY"] = str(build.ops_library)
     if loaded_by_user:
-        _announced.update(module.OP_PREFIX + name for name in module.op_names())
+        _registered.update(module.OP_PREFIX + name for name in module.op_names())
     else:
         module.withhold()
     if build.cuda_major and has_gpu() and not builtins_work_on_gpu():
@@ -70,7 +70,7 @@ def native() -> Any:
         return _load()
 
 
-def announce(names: Iterable[str]) -> None:
+def register_lazily(names: Iterable[str]) -> None:
     """Register these ops with Paddle.
 
     Paddle copies its whole table of custom ops in each call that records a gradient, which for all
@@ -78,11 +78,11 @@ def announce(names: Iterable[str]) -> None:
     """
     module = native()
     with _lock:
-        if fresh := sorted(set(names) - _announced):
+        if fresh := sorted(set(names) - _registered):
             module.release(
                 fresh, lambda: cpp_extension.load_op_meta_info_and_register_op(module.LIBRARY)
             )
-            _announced.update(fresh)
+            _registered.update(fresh)
 
 
 def register_fastdeploy_names() -> None:
@@ -93,4 +93,4 @@ def register_fastdeploy_names() -> None:
     module = native()
     with _lock:
         added = module.add_fastdeploy_names()
-    announce(added)
+    register_lazily(added)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext.check import families
@@ -17,7 +18,7 @@ Case = tuple[Family, dict[str, Array]]
 
 
 def _packed(kind: Format, matrix: Array, device: str, group_size: int = -1) -> dict[str, Array]:
-    weight = kind.pack(to_tensor(matrix.astype(HALF), device), group_size)
+    weight = replace(kind, group_size=group_size).pack(to_tensor(matrix.astype(HALF), device))
     return {name: to_array(t) for name, t in weight._asdict().items() if t is not None}
 
 

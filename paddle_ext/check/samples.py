@@ -6,7 +6,7 @@ The benchmark reads the same descriptions, and draws its much larger samples on 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -111,7 +111,7 @@ def packed_weight(
 ) -> dict[str, Input | None]:
     """Random codes for each of a format's tensors. The weights come out at about `size`."""
     inputs: dict[str, Input | None] = dict.fromkeys(kind.tensors._fields)
-    for name, (shape, held_as) in kind.layout(k, n, group_size, dtype).items():
+    for name, (shape, held_as) in replace(kind, group_size=group_size).layout(k, n, dtype).items():
         shape, scale = [*stack, *shape], size / _SPANS[kind]
         if "int" in held_as:
             inputs[name] = Codes(shape, held_as)

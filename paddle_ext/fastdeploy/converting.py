@@ -13,11 +13,11 @@ from tqdm import tqdm
 from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, PathLike, Spec
 from paddle_ext.fastdeploy.experts import SHUFFLED, key_of, shuffled_prefixes
-from paddle_ext.formats import INT2, format_named, half_for
+from paddle_ext.formats import INT2, half_for
 from paddle_ext.formats.base import CHUNK
-from paddle_ext.formats.experts import EXPERT_ALGOS, LAYERS, encode_experts
-from paddle_ext.models import files, folders, layouts
-from paddle_ext.models.patterns import Patterns, named_by
+from paddle_ext.formats.experts import LAYERS, encode_experts, expert_format
+from paddle_ext.models.io import folders, layouts, model_files
+from paddle_ext.models.layers.patterns import Patterns, named_by
 
 _EXPERT_LAYER = re.compile(r"(.*\.experts)\.(\d+)\.(up_gate|gate|up|down)_proj")
 
@@ -74,7 +74,7 @@ def quantize_experts(
     The patterns are for whole layers of experts, such as "layers.3.mlp". int2 rows are shuffled,
     as FastDeploy's fused kernel needs. `layout` is as in `quantize_checkpoint`.
     """
-    kind, file = format_named(algo, EXPERT_ALGOS), Checkpoint(source)
+    kind, file = expert_format(algo), Checkpoint(source)
     if layout not in (None, "KN", "NK"):
         raise ValueError(f"layout is {layout!r}; it must be 'KN' or 'NK'")
     folders.refuse_to_replace(file, target)
@@ -91,7 +91,7 @@ def quantize_experts(
         hidden, inner = _sizes(file, layers, layout)
         half = halves[expert] = half_for(file.spec(f"{layers[-1]}.weight").dtype)
         for layer, (k, n) in zip(LAYERS, [(hidden, 2 * inner), (inner, hidden)], strict=True):
-            for tensor, spec in kind.layout(k, n, -1, half).items():
+            for tensor, spec in kind.layout(k, n, half).items():
                 specs[key_of(kind, f"{expert}.{layer}", tensor)] = Spec(*spec)
 
     def convert(expert: str) -> Iterator[tuple[str, Array]]:
@@ -113,7 +113,7 @@ def quantize_experts(
 
     prefixes = {expert.rpartition(".experts.")[0] for expert in experts}
     shuffled = {*shuffled_prefixes(file), *(prefixes if kind is INT2 else ())}
-    files.write(
+    model_files.write(
         target,
         specs,
         arrays(),

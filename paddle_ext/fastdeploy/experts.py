@@ -59,7 +59,7 @@ def _recognize(file: Checkpoint, up_gate: str) -> tuple[Format, int, int]:
 
 def _read(file: Checkpoint, kind: Format, layer: str, k: int, n: int, half: str) -> Weight:
     tensors = {}
-    for tensor, (shape, dtype) in kind.layout(k, n, -1, half).items():
+    for tensor, (shape, dtype) in kind.layout(k, n, half).items():
         name = key_of(kind, layer, tensor)
         if (found := file.spec(name)) != Spec(shape, dtype):
             raise ValueError(

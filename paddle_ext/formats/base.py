@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from paddle_ext._runtime.arrays import Array
@@ -25,13 +26,20 @@ def half_for(dtype: str) -> str:
     return "float16" if dtype == "float16" else "bfloat16"
 
 
+@dataclass(frozen=True)
 class Format(ABC):
+    """A subclass refuses a `group_size` that it lacks."""
+
     algo: str
+    group_size: int = -1
+
     tensors: ClassVar[Any]
     """The class of its `Weight`."""
     scale: ClassVar[str]
     """The name of the tensor whose dtype the product runs in."""
     has_zero_point: ClassVar[bool] = False
+    file_version: ClassVar[int] = 1
+    """The first version of our model files that can hold it."""
     multiples: ClassVar[tuple[int, int]] = (CHUNK, 16)
     """A layer pads K and N with zeros to multiples of these."""
     checkpoint_names: ClassVar[Mapping[str, str]] = {}
@@ -49,19 +57,19 @@ class Format(ABC):
         return self.tensors(*map(named.get, self.tensors._fields))
 
     @abstractmethod
-    def layout(self, k: int, n: int, group_size: int = -1, half: str = "bfloat16") -> Layout:
-        """For padded sizes. Refuses a `group_size` that the format lacks."""
+    def layout(self, k: int, n: int, half: str = "bfloat16") -> Layout:
+        """For padded sizes."""
 
     @abstractmethod
     def sizes(self, weight: Weight) -> tuple[int, int]:
         """K and N, as stored."""
 
     @abstractmethod
-    def pack(self, matrix: Tensor, group_size: int = -1) -> Weight:
-        """From a padded, 16-bit [K, N]."""
+    def pack(self, matrix: Tensor, importance: Tensor | None = None) -> Weight:
+        """From a padded, 16-bit [K, N]. A format may weigh each row's error by `importance`."""
 
     @abstractmethod
-    def unpack(self, weight: Weight, group_size: int = -1) -> Tensor:
+    def unpack(self, weight: Weight) -> Tensor:
         """The padded, 16-bit [K, N]."""
 
     @abstractmethod
@@ -70,7 +78,6 @@ class Format(ABC):
         x: Tensor,
         weight: Weight,
         bias: Tensor,
-        group_size: int,
         features: tuple[int, int],
         grad_precision: str | None = None,
         adapter: Adapter | None = None,
@@ -81,9 +88,13 @@ class Format(ABC):
         """
 
     @abstractmethod
-    def take_rows(self, weight: Weight, rows: range, group_size: int = -1) -> Weight:
+    def take_rows(self, weight: Weight, rows: range) -> Weight:
         """`rows` holds whole chunks, and starts where a group does."""
 
     @abstractmethod
     def take_columns(self, weight: Weight, columns: Array) -> Weight:
         """`columns` are indices, which for int8 and int4 must come in aligned runs of 16."""
+
+    @abstractmethod
+    def join_columns(self, weights: Sequence[Weight]) -> Weight:
+        """The matrices side by side."""

@@ -11,14 +11,18 @@ from paddle_ext import ops
 from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import check_tensor, dtype_name
-from paddle_ext.formats import INT2, INT4, INT8, INT25, Format, format_named
+from paddle_ext.formats import FORMATS, INT2, INT4, INT8, INT25, Format
 from paddle_ext.formats.base import CHUNK, Weight
+from paddle_ext.formats.config import check_algo
 from paddle_ext.formats.expert_layout import feature_of_row, interleave, shuffle_rows
 from paddle_ext.formats.two_bit import Packed
 from paddle_ext.formats.weight_only import Quantized
 
-EXPERT_ALGOS = (INT2.algo, INT4.algo, INT8.algo)
 LAYERS = ("up_gate_proj", "down_proj")
+
+
+def expert_format(algo: str) -> Format:
+    return FORMATS[check_algo(algo, (INT2.algo, INT4.algo, INT8.algo))]
 
 
 def _recognize(op: str, tensors: Weight) -> tuple[Format, Weight]:
@@ -104,7 +108,7 @@ def stack(matrices: Iterable[Weight], place: Any = None) -> Weight:
 
 def encode_experts(up_gate: Tensor, down: Tensor, *, algo: str = INT2.algo) -> Experts:
     """From 16-bit floats [E, H, 2 * I], whose first I columns are the gates, and [E, I, H]."""
-    kind = format_named(algo, EXPERT_ALGOS)
+    kind = expert_format(algo)
     check_tensor("encode_experts", "up_gate", up_gate)
     check_tensor("encode_experts", "down", down)
     first, second = list(up_gate.shape), list(down.shape)
@@ -136,7 +140,7 @@ def ffn_tensors(experts: Experts) -> dict[str, Tensor]:
     Packed int2 rows cannot be shuffled afterwards. Without the shuffle, each layer's input features
     must move instead: this moves the second layer's, and the caller must move those of x.
     """
-    kind = format_named(experts.algo, EXPERT_ALGOS)
+    kind = expert_format(experts.algo)
     up_gate, down = kind.tensors(*experts.up_gate), kind.tensors(*experts.down)
     if kind is INT2:
         if not experts.shuffled:

@@ -1,9 +1,9 @@
-"""What the linear layers on a frozen, packed weight share. A subclass names a family of formats."""
+"""A linear layer on a frozen, packed weight of any format."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import paddle
@@ -12,15 +12,14 @@ from paddle_ext._runtime import amp, compat
 from paddle_ext._runtime.arrays import to_array
 from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext._runtime.dispatch import check_tensor, dtype_name
-from paddle_ext.formats import FORMATS, Format, Layout, format_named, format_of, half_for
+from paddle_ext.formats import FORMATS, Format, LayerSpec, QuantConfig, half_for
+from paddle_ext.formats.config import PERMUTATION, check_algo, format_for
 from paddle_ext.nn.read_only import computed_weight
 from paddle_ext.ops.lora import Adapter
 from paddle_ext.ops.weight_only import permute_features
 
-_Self = TypeVar("_Self", bound="QuantizedLinear")
-
-EXTRAS = ("zero_point", "permutation")
-"""The tensors that an int8 or int4 layer may have beyond Paddle's format."""
+_Fields = tuple[str, int, bool]
+"""A `QuantConfig` as an argument of a traced function, as SOT cannot pass a frozen dataclass."""
 
 
 def padded_halves(weight: Tensor, k: int, n: int) -> Tensor:
@@ -33,18 +32,14 @@ def padded_halves(weight: Tensor, k: int, n: int) -> Tensor:
 
 
 class QuantizedLinear(compat.PackedLayer):
-    """x @ W + bias. The product runs in the scales' dtype; the result has x's, even float32.
+    """x @ W + bias, in 16 bits. The result has x's dtype, even float32.
 
-    `in_features` and `out_features` are W's sizes before any padding. A subclass's constructor
-    takes its packed tensors and the other arguments of this one by name.
+    `in_features` and `out_features` are W's sizes before any padding. A subclass gives a family of
+    formats a constructor with their tensors as arguments.
     """
 
-    ALGOS: ClassVar[tuple[str, ...]]
-    MULTIPLES: ClassVar[tuple[int, int]] = Format.multiples
-    """K and N are padded with zeros to multiples of these."""
-    SCALE: ClassVar[str]
-    """The name of the tensor whose dtype the product runs in."""
-    SETTINGS = ("in_features", "out_features", "algo", "group_size", "float_dtype", "_packed_names")
+    FAMILY: ClassVar[type] = Format
+    SETTINGS = ("in_features", "out_features", "quant_config", "float_dtype", "_packed_names")
     """The attributes that a layer has besides its tensors."""
     grad_precision: str | None = None
     """Set this to "fp8" for an 8-bit gradient of x (see `ops.weight_only_linear_grad`)."""
@@ -53,15 +48,14 @@ class QuantizedLinear(compat.PackedLayer):
         self,
         packed: Mapping[str, Tensor],
         bias: Tensor | None,
-        algo: str,
-        group_size: int,
+        config: QuantConfig,
         in_features: int | None,
         out_features: int | None,
     ) -> None:
         super().__init__()
-        extras: dict[str, Any] = {key: packed.get(key) is not None for key in EXTRAS}
-        kind, name = format_named(algo, self.ALGOS), type(self).__name__
-        self._packed_names = tuple(self.layout(0, 0, algo, group_size, **extras))
+        check_algo(config.algo, self._algos())
+        kind, name, order = config.format, type(self).__name__, packed.get(PERMUTATION)
+        self._packed_names = tuple(LayerSpec(config, 0, 0, order is not None).layout("bfloat16"))
         for key in self._packed_names:
             check_tensor(name, key, packed[key])
         if len(shape := list(packed[key := self._packed_names[0]].shape)) != 2:
@@ -69,16 +63,20 @@ class QuantizedLinear(compat.PackedLayer):
         k, n = kind.sizes(kind.weight(packed))
         self.in_features = k if in_features is None else in_features
         self.out_features = n if out_features is None else out_features
-        self.algo, self.group_size = algo, group_size
-        half = half_for(dtype_name(packed[self.SCALE]))
+        self.quant_config, half = config, half_for(dtype_name(packed[kind.scale]))
         self.float_dtype = half  # The dtype of the model around the layer, unless a bias says it.
-        layout = self.layout(self.in_features, self.out_features, algo, group_size, half, **extras)
-        for key, (shape, dtype) in layout.items():
+        for key, (shape, dtype) in self.packed_spec().layout(half).items():
             self._hold(key, packed[key], shape, dtype)
         if bias is None:
             self.bias = None
         else:
             self._hold("bias", bias, [self.out_features])
+        is_known = isinstance(order, paddle.Tensor) and compat.has_values(order)
+        for index in np.setdiff1d(np.arange(self.in_features), to_array(order)) if is_known else ():
+            raise ValueError(
+                f"{name}: permutation is without {index}; "
+                f"it must hold each index below {self.in_features} once"
+            )
 
     def _hold(self, name: str, tensor: Tensor, shape: list[int], dtype: str | None = None) -> None:
         layer = type(self).__name__
@@ -93,28 +91,12 @@ class QuantizedLinear(compat.PackedLayer):
             setattr(self, name, tensor)
 
     @classmethod
-    def padded_sizes(cls, in_features: int, out_features: int) -> tuple[int, int]:
-        return FORMATS[cls.ALGOS[0]].padded_sizes(in_features, out_features)
-
-    @classmethod
-    def layout(
-        cls,
-        in_features: int,
-        out_features: int,
-        algo: str,
-        group_size: int,
-        half: str = "bfloat16",
-        *,
-        zero_point: bool = False,
-        permutation: bool = False,
-    ) -> Layout:
-        kind = format_named(algo, cls.ALGOS, zero_point=zero_point)
-        layout = kind.layout(*kind.padded_sizes(in_features, out_features), group_size, half)
-        return layout | ({"permutation": ([in_features], "int32")} if permutation else {})
+    def _algos(cls) -> list[str]:
+        return [algo for algo, kind in FORMATS.items() if isinstance(kind, cls.FAMILY)]
 
     @classmethod
     def from_weight(
-        cls: type[_Self],
+        cls,
         weight: Tensor,
         bias: Tensor | None,
         algo: str,
@@ -122,40 +104,32 @@ class QuantizedLinear(compat.PackedLayer):
         *,
         grad_precision: str | None = None,
         zero_point: bool = False,
-    ) -> _Self:
+    ) -> Any:
         """Quantizes a float [K, N] weight of any size."""
-        kind = format_named(algo, cls.ALGOS, zero_point=zero_point)
-        in_features, out_features = weight.shape
-        kind.check_grad_precision(grad_precision)
-        halves = padded_halves(weight.detach(), *kind.padded_sizes(in_features, out_features))
-        packed = kind.pack(halves, group_size)._asdict()
-        if not np.isfinite(to_array(packed[kind.scale])).all():
-            raise ValueError("the weight holds NaN or Inf; it must be finite")
-        arguments: dict[str, Any] = {"bias": bias, "algo": algo, "group_size": group_size}
-        layer = cls(**packed, **arguments, in_features=in_features, out_features=out_features)
-        layer.float_dtype, layer.grad_precision = dtype_name(weight), grad_precision
+        config = QuantConfig(check_algo(algo, cls._algos()), group_size, zero_point)
+        config.format.check_grad_precision(grad_precision)
+        layer = quantize_weight(weight, config, bias, cls)
+        layer.grad_precision = grad_precision
         return layer
 
     @classmethod
     def from_linear(
-        cls: type[_Self],
-        linear: paddle.nn.Layer,
-        algo: str | None = None,
-        group_size: int = -1,
-        *,
-        grad_precision: str | None = None,
-        zero_point: bool = False,
-    ) -> _Self:
-        """A new layer that shares the bias of `linear`. The default `algo` is the first."""
-        algo = algo or cls.ALGOS[0]
-        return cls.from_weight(
-            linear.weight,
-            linear.bias,
-            algo,
-            group_size,
-            grad_precision=grad_precision,
-            zero_point=zero_point,
-        )
+        cls, linear: paddle.nn.Layer, algo: str | None = None, group_size: int = -1, **options: Any
+    ) -> Any:
+        """`from_weight` for a layer, whose bias it shares. The default `algo` is int8 or int2."""
+        algo = algo or cls._algos()[0]
+        return cls.from_weight(linear.weight, linear.bias, algo, group_size, **options)
+
+    @property
+    def algo(self) -> str:
+        return self.quant_config.algo
+
+    @property
+    def group_size(self) -> int:
+        return self.quant_config.group_size
+
+    def packed_spec(self) -> LayerSpec:
+        return LayerSpec(self.quant_config, *features(self), PERMUTATION in self._packed_names)
 
     def packed(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._packed_names}
@@ -178,8 +152,13 @@ class QuantizedLinear(compat.PackedLayer):
         tensors = x, self.bias if add_bias else None, self.packed(), adapter
         return _forward(type(self).__name__, *tensors, self.grad_precision, *self._settings())
 
-    def _settings(self) -> tuple[str, int, int, int]:
-        return self.algo, self.group_size, self.in_features, self.out_features
+    def _settings(self) -> tuple[_Fields, int, int]:
+        config = self.quant_config
+        return (
+            (config.algo, config.group_size, config.zero_point),
+            self.in_features,
+            self.out_features,
+        )
 
     def _is_packed(self, tensor: Tensor) -> bool:
         return any(tensor is packed for packed in self.packed().values())
@@ -188,7 +167,38 @@ class QuantizedLinear(compat.PackedLayer):
         self.float_dtype = compat.name_of_dtype(dtype)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, {self.algo}, group_size={self.group_size}"
+        return f"{self.in_features}, {self.out_features}, {self.packed_spec()}"
+
+
+def from_packed(
+    spec: LayerSpec,
+    packed: Mapping[str, Tensor],
+    bias: Tensor | None = None,
+    cls: type[QuantizedLinear] = QuantizedLinear,
+) -> Any:
+    """A layer on these tensors. Its class is by default that of its format's family."""
+    families = (
+        each for each in cls.__subclasses__() if isinstance(spec.config.format, each.FAMILY)
+    )
+    layer = object.__new__(next(families, cls) if cls is QuantizedLinear else cls)
+    QuantizedLinear.__init__(layer, packed, bias, spec.config, *spec.features)
+    return layer
+
+
+def quantize_weight(
+    weight: Tensor,
+    config: QuantConfig,
+    bias: Tensor | None = None,
+    cls: type[QuantizedLinear] = QuantizedLinear,
+) -> QuantizedLinear:
+    """The layer that rounds a float [K, N] of any size."""
+    kind, (k, n) = config.format, weight.shape
+    packed = kind.pack(padded_halves(weight.detach(), *kind.padded_sizes(k, n)))._asdict()
+    if not np.isfinite(to_array(packed[kind.scale])).all():
+        raise ValueError("the weight holds NaN or Inf; it must be finite")
+    layer = from_packed(LayerSpec(config, k, n), packed, bias, cls)
+    layer.float_dtype = dtype_name(weight)
+    return layer
 
 
 def features(layer: paddle.nn.Layer) -> tuple[int, int]:
@@ -201,7 +211,9 @@ def features(layer: paddle.nn.Layer) -> tuple[int, int]:
 
 def stored_weight(layer: paddle.nn.Layer) -> Tensor:
     """A tensor that says where a linear layer's weight is: that weight, or its scales."""
-    return getattr(layer, layer.SCALE if isinstance(layer, QuantizedLinear) else "weight")
+    if isinstance(layer, QuantizedLinear):
+        return getattr(layer, layer.quant_config.format.scale)
+    return layer.weight
 
 
 def float_dtype(layer: paddle.nn.Layer) -> str:
@@ -212,16 +224,14 @@ def float_dtype(layer: paddle.nn.Layer) -> str:
 
 
 @traceable
-def _dequantize(
-    packed: dict[str, Tensor], dtype: str, algo: str, group_size: int, k: int, n: int
-) -> Tensor:
-    kind = format_of(algo, packed)
-    weight = kind.unpack(kind.weight(packed), group_size)
+def _dequantize(packed: dict[str, Tensor], dtype: str, config: _Fields, k: int, n: int) -> Tensor:
+    kind = format_for(*config)
+    weight = kind.unpack(kind.weight(packed))
     if kind.padded_sizes(k, n) != (k, n):
         weight = paddle.slice(weight.astype("float32"), [0, 1], [0, 0], [k, n])
         weight = weight.contiguous() if paddle.in_dynamic_mode() else weight
-    if "permutation" in packed:
-        weight = permute_features(weight, packed["permutation"], 0, inverse=True)
+    if PERMUTATION in packed:
+        weight = permute_features(weight, packed[PERMUTATION], 0, inverse=True)
     return amp.cast(dtype, weight)[0]
 
 
@@ -233,8 +243,7 @@ def _forward(
     packed: dict[str, Tensor],
     adapter: Adapter | None,
     grad_precision: str | None,
-    algo: str,
-    group_size: int,
+    config: _Fields,
     k: int,
     n: int,
 ) -> Tensor:
@@ -242,8 +251,8 @@ def _forward(
     if not x.shape or x.shape[-1] not in (k, -1):
         raise ValueError(f"{name}: x has shape {list(x.shape)}; its last size must be {k}")
     (x,) = amp.cast_for_matmul(x)
-    if (permutation := packed.get("permutation")) is not None:
+    if (permutation := packed.get(PERMUTATION)) is not None:
         x = permute_features(x, permutation)
         adapter = adapter and (permute_features(adapter[0], permutation, 0), *adapter[1:])
-    kind = format_of(algo, packed)
-    return kind.linear(x, kind.weight(packed), bias, group_size, (k, n), grad_precision, adapter)
+    kind = format_for(*config)
+    return kind.linear(x, kind.weight(packed), bias, (k, n), grad_precision, adapter)

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
-import paddle
 
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import on_host, to_array
+from paddle_ext._runtime.arrays import on_host
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.formats import FORMATS, INT4, INT8, format_of
-from paddle_ext.formats.weight_only import Asymmetric
-from paddle_ext.nn.quantized import QuantizedLinear
+from paddle_ext.formats import QuantConfig
+from paddle_ext.formats.config import PERMUTATION
+from paddle_ext.formats.weight_only import Asymmetric, WeightOnlyFormat
+from paddle_ext.nn.quantized import QuantizedLinear, from_packed
 
 
 class WeightOnlyLinear(QuantizedLinear):
@@ -22,7 +23,7 @@ class WeightOnlyLinear(QuantizedLinear):
     [in_features], packed row i is row permutation[i] of W, and the layer gathers x to match.
     """
 
-    ALGOS, SCALE = (INT8.algo, INT4.algo), INT8.scale
+    FAMILY = WeightOnlyFormat
 
     def __init__(
         self,
@@ -39,17 +40,11 @@ class WeightOnlyLinear(QuantizedLinear):
         permutation: Tensor | None = None,
     ) -> None:
         packed = Asymmetric(quant_weight, weight_scale, zero_point)._asdict()
-        packed["permutation"] = permutation
-        super().__init__(packed, bias, algo, group_size, in_features, out_features)
-        FORMATS[algo].check_grad_precision(grad_precision)
+        packed[PERMUTATION] = permutation
+        config = QuantConfig(algo, group_size, zero_point is not None)
+        super().__init__(packed, bias, config, in_features, out_features)
+        config.format.check_grad_precision(grad_precision)
         self.grad_precision = grad_precision
-        if isinstance(permutation, paddle.Tensor) and compat.has_values(permutation):
-            missing = np.setdiff1d(np.arange(self.in_features), to_array(permutation))
-            if len(missing):
-                raise ValueError(
-                    f"WeightOnlyLinear: permutation is without {missing[0]}; "
-                    f"it must hold each index below {self.in_features} once"
-                )
 
     def split(self, count: int, axis: int) -> list[WeightOnlyLinear]:
         """Shards of W for tensor parallelism, as even as whole tiles and groups allow.
@@ -59,7 +54,7 @@ class WeightOnlyLinear(QuantizedLinear):
         """
         if axis not in (0, 1):
             raise ValueError(f"split: axis is {axis!r}; it must be 0 (rows) or 1 (columns)")
-        if axis == 0 and "permutation" in self.packed():
+        if axis == 0 and self.packed_spec().permuted:
             raise ValueError(
                 "split: axis is 0; it must be 1 for a layer with a permutation (act-order), "
                 "whose groups of rows take features from all over x"
@@ -81,22 +76,15 @@ class WeightOnlyLinear(QuantizedLinear):
 
     def _part(self, rows: tuple[int, int], columns: tuple[int, int]) -> WeightOnlyLinear:
         (k0, k1), (n0, n1), packed = rows, columns, self.packed()
-        kind = format_of(self.algo, packed)
+        kind = self.quant_config.format
         k_end, n_end = kind.padded_sizes(k1, n1)
-        weight = kind.take_rows(kind.weight(packed), range(k0, k_end), self.group_size)
+        weight = kind.take_rows(kind.weight(packed), range(k0, k_end))
         weight = kind.take_columns(weight, np.arange(n0, n_end))
         bias = None if k0 else on_host(self.bias, lambda array: array[n0:n1])
         if bias is not None and isinstance(self.bias, compat.Parameter):
             bias = compat.as_parameter(bias, compat.training_options(self.bias))
-        shard = WeightOnlyLinear(
-            **weight._asdict(),
-            permutation=on_host(packed.get("permutation"), np.copy),
-            bias=bias,
-            algo=self.algo,
-            group_size=self.group_size,
-            in_features=k1 - k0,
-            out_features=n1 - n0,
-            grad_precision=self.grad_precision,
-        )
-        shard.float_dtype = self.float_dtype
+        order = {PERMUTATION: on_host(packed.get(PERMUTATION), np.copy)}
+        spec = replace(self.packed_spec(), in_features=k1 - k0, out_features=n1 - n0)
+        shard = from_packed(spec, weight._asdict() | order, bias)
+        shard.float_dtype, shard.grad_precision = self.float_dtype, self.grad_precision
         return shard

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.formats import INT2, INT25
-from paddle_ext.formats.two_bit import Packed
+from paddle_ext.formats import QuantConfig
+from paddle_ext.formats.two_bit import Packed, TwoBitFormat
 from paddle_ext.nn.quantized import QuantizedLinear
 
 
 class WintxLinear(QuantizedLinear):
     """x @ W + bias, from the five results of `winx_zip(W)` or a checkpoint's plain tensors."""
 
-    ALGOS, SCALE = (INT2.algo, INT25.algo), INT2.scale
+    FAMILY = TwoBitFormat
 
     def __init__(
         self,
@@ -28,4 +28,4 @@ class WintxLinear(QuantizedLinear):
         out_features: int | None = None,
     ) -> None:
         packed = Packed(zipped_weight, local_scale, code_scale, code_zp, super_scale)._asdict()
-        super().__init__(packed, bias, algo, group_size, in_features, out_features)
+        super().__init__(packed, bias, QuantConfig(algo, group_size), in_features, out_features)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -15,11 +15,13 @@ from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.checkpoint import Checkpoint
-from paddle_ext.models import in_place
-from paddle_ext.models.kinds import Kind, features_of, is_transposed, kind_of
-from paddle_ext.models.packed_layers import packed_layers
-from paddle_ext.models.report import warn
-from paddle_ext.models.walk import distinct_tensors, layer_at
+from paddle_ext.formats import QuantConfig
+from paddle_ext.models.io.packed_layers import packed_layers
+from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers.kinds import Kind, features_of, is_transposed, kind_of
+from paddle_ext.models.layers.report import warn
+from paddle_ext.models.layers.walk import distinct_tensors, layer_at
+from paddle_ext.nn.quantized import quantize_weight
 from paddle_ext.paddleformers.fusing import Block, fuse
 from paddle_ext.paddleformers.pieces import Piece, find_pieces
 
@@ -32,7 +34,9 @@ class Source:
         layout, maker = file.metadata.get("linear_layout"), file.metadata.get("format")
         self.is_converted = layout == "KN" if layout else maker in ("np", "paddle_ext.quantized")
         """Whether it has the live model's names and layouts, and not Hugging Face's."""
-        owned, sizes = (self.packed.tensors, self.packed.features) if self.packed else ((), {})
+        packed = self.packed
+        owned = packed.tensors if packed else ()
+        sizes = {name: packed.spec(name).features for name in packed.names} if packed else {}
         self.shapes = {name: spec.shape for name, spec in file.specs.items() if name not in owned}
         self.layers = {f"{name}.weight": name for name in sizes}
         for key, name in self.layers.items():
@@ -96,10 +100,10 @@ def _warn_of_unused(source: Source, model: Layer, used: set[str]) -> None:
 def fill(
     model: Layer,
     source: Source,
-    quantizers: Mapping[str, Callable[[Tensor], nn.QuantizedLinear]],
+    configs: Mapping[str, QuantConfig],
     progress: bool,
 ) -> None:
-    """`quantizers` has, by the name of a layer, the function that packs its float [K, N]."""
+    """`configs` has, by name, the layers that are quantized as they are read."""
     pieces = find_pieces(model, source.shapes, source.file.path, source.is_converted)
     _warn_of_unused(source, model, {piece.source for each in pieces.values() for piece in each})
     tensors, dequantized = distinct_tensors(model), []
@@ -111,16 +115,16 @@ def fill(
         is_packed = [piece.source in source.layers for piece in pieces[name]]
         is_linear = key == "weight" and kind_of(layer) is Kind.LINEAR
         try:
-            if all(is_packed) and is_linear and not in_place.why_unchangeable(layer):
+            if all(is_packed) and is_linear and not in_place.unchangeable_reason(layer):
                 in_place.become_quantized(layer, _fused(source, pieces[name], layer))
                 continue
             dequantized += [name] if any(is_packed) else []
             values = _assembled(source, pieces[name], tensor)
-            if is_linear and owner in quantizers:
+            if is_linear and owner in configs:
                 values = to_tensor(
                     values.T if is_transposed(layer) else values, compat.place_of(tensor)
                 )
-                in_place.become_quantized(layer, quantizers[owner](values))
+                in_place.become_quantized(layer, quantize_weight(values, configs[owner]))
             else:
                 in_place.set_values(tensor, values)
             del values

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import json
 from collections import Counter
 from collections.abc import Iterable
@@ -12,17 +11,22 @@ from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
 from paddle_ext.checkpoint import Checkpoint, PathLike
-from paddle_ext.formats import format_named
-from paddle_ext.models import files, freezing, in_place, load_quantized, patch, quantize
-from paddle_ext.models.hub import local_path
-from paddle_ext.models.kinds import ROUTERS, Kind, kind_of, quantized_class
-from paddle_ext.models.patterns import LEFT_OUT, Patterns, matches
-from paddle_ext.models.pretrained import TRAINED
-from paddle_ext.models.report import Report, warn
-from paddle_ext.models.tuning import read_pair, why_not_adaptable
-from paddle_ext.models.walk import choose_linear_layers, join, layer_at, layers_of_kind
+from paddle_ext.formats import QuantConfig
+from paddle_ext.models.io import model_files
+from paddle_ext.models.io.hub import local_path
+from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers.kinds import ROUTERS, Kind, kind_of
+from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, matches
+from paddle_ext.models.layers.report import Report, warn
+from paddle_ext.models.layers.selection import choose_linear_layers
+from paddle_ext.models.layers.walk import join, layer_at, layers_of_kind
+from paddle_ext.models.lora import freezing
+from paddle_ext.models.lora.state import read_pair, unadaptable_reason
+from paddle_ext.models.patching import patch
+from paddle_ext.models.quantization import load_quantized, quantize
 from paddle_ext.paddleformers.building import empty_model, require_paddleformers, without_cache
 from paddle_ext.paddleformers.filling import Source, fill
+from paddle_ext.paddleformers.saving import TRAINED
 
 
 def _refuse_their_quantized(file: Checkpoint) -> None:
@@ -46,7 +50,7 @@ def _layers_to_quantize(model: Layer, include: Patterns, exclude: Patterns) -> l
         if why != LEFT_OUT and not kind_of(layer_at(model, name)) and not matches(name, ROUTERS)
     }
     for name, layer in layers.items():
-        if why := in_place.why_unchangeable(layer):
+        if why := in_place.unchangeable_reason(layer):
             passed_over[name] = why
         elif owners[id(layer.weight)] > 1:
             passed_over[name] = "its weight is tied to another layer's"
@@ -59,8 +63,8 @@ def _layers_to_quantize(model: Layer, include: Patterns, exclude: Patterns) -> l
 
 
 def _load_with_adapters(model: Layer, file: Checkpoint) -> None:
-    for name in files.described_layers(file, "adapters"):
-        if reason := why_not_adaptable(layer := layer_at(model, name)):
+    for name in model_files.described_layers(file, "adapters"):
+        if reason := unadaptable_reason(layer := layer_at(model, name)):
             raise ValueError(f"{file.path} has an adapter for {name}, which cannot be ({reason})")
         _, up = read_pair(file, join(name, "lora_a"), join(name, "lora_b"), False)
         in_place.become_adapted(layer, len(up), None, 0.0)
@@ -96,8 +100,8 @@ def from_pretrained(
     Any other option sets that attribute of the config.
     """
     if algo is not None:
-        cls = quantized_class(algo, group_size)
-        format_named(algo, zero_point=zero_point).check_grad_precision(grad_precision)
+        quant_config = QuantConfig(algo, group_size, zero_point)
+        quant_config.format.check_grad_precision(grad_precision)
     elif group_size != -1 or zero_point or calibration is not None or include != "*" or exclude:
         raise ValueError(
             "algo is None; group_size, zero_point, calibration, include and exclude need one"
@@ -119,17 +123,14 @@ def from_pretrained(
             f"{folder} has fused layers that were made for one rank; tensor parallelism needs a "
             "checkpoint with Hugging Face's layers"
         )
-    is_deferred, quantizers = has_adapters or calibration is not None, {}
+    is_deferred, configs = has_adapters or calibration is not None, {}
     if algo is not None and not is_deferred:
-        pack = functools.partial(
-            cls.from_weight, bias=None, algo=algo, group_size=group_size, zero_point=zero_point
-        )
-        quantizers = dict.fromkeys(_layers_to_quantize(model, include, exclude), pack)
+        configs = dict.fromkeys(_layers_to_quantize(model, include, exclude), quant_config)
     patch(model)
     if has_adapters:
         _load_with_adapters(model, file)
     else:
-        fill(model, source, quantizers, progress)
+        fill(model, source, configs, progress)
     if algo is not None and is_deferred:
         options: dict[str, Any] = {"include": include, "exclude": exclude, "progress": progress}
         with without_cache(model):
@@ -137,6 +138,6 @@ def from_pretrained(
                 model, algo, group_size, calibration=calibration, zero_point=zero_point, **options
             )
     for layer in layers_of_kind(model, Kind.QUANTIZED).values():
-        format_named(layer.algo).check_grad_precision(grad_precision)
+        layer.quant_config.format.check_grad_precision(grad_precision)
         layer.grad_precision = grad_precision
     return model

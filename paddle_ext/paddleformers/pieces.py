@@ -12,10 +12,10 @@ from typing import NamedTuple
 from paddle.distributed import fleet
 from paddle.nn import Layer
 
-from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.models import roles
-from paddle_ext.models.walk import distinct_tensors
+from paddle_ext.models.layers import parallel
+from paddle_ext.models.layers.walk import distinct_tensors
+from paddle_ext.paddleformers import compat
 
 
 class Piece(NamedTuple):
@@ -30,7 +30,7 @@ class Piece(NamedTuple):
 def _shards(tensor: Tensor) -> tuple[list[int], list[list[int]], list[int]]:
     """The whole shape, and the offsets of every rank's part and of this rank's."""
     shape, origin = list(tensor.shape), [0] * len(tensor.shape)
-    if not roles.is_shard(tensor) or (axis := getattr(tensor, "split_axis", None)) is None:
+    if not parallel.is_shard(tensor) or (axis := getattr(tensor, "split_axis", None)) is None:
         return shape, [origin], origin
     group = fleet.get_hybrid_communicate_group().get_model_parallel_group()
     offsets = [[*origin[:axis], r * shape[axis], *origin[axis + 1 :]] for r in range(group.nranks)]
@@ -42,9 +42,8 @@ def find_pieces(
     model: Layer, shapes: Mapping[str, list[int]], path: Path, is_converted: bool
 ) -> dict[str, list[Piece]]:
     """`shapes` are the file's. One that `is_converted` has the model's names and layouts."""
-    if not is_converted and not hasattr(model, "_gen_aoa_config"):
+    if (rules := [] if is_converted else compat.loading_rules(model)) is None:
         raise ValueError(f"{type(model).__name__} has no rules for loading a checkpoint")
-    rules = [] if is_converted else model._gen_aoa_config(model.config)["aoa_statements"]
     tensors = distinct_tensors(model)
     shards = {name: _shards(tensor) for name, tensor in tensors.items()}
     wanted = {name: (whole, offsets) for name, (whole, offsets, _) in shards.items()}

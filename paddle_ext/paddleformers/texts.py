@@ -10,7 +10,7 @@ import paddle
 
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.checkpoint import PathLike
-from paddle_ext.models.hub import local_path
+from paddle_ext.models.io.hub import local_path
 from paddle_ext.paddleformers.building import require_paddleformers
 
 

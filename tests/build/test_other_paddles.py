@@ -17,9 +17,9 @@ from paddle_ext.builder import Target, toolchain
 from paddle_ext.builder.recipe import MODULE_SOURCE, Recipe
 
 
-def fresh_compat():
+def fresh(module):
     """The module as it would be if it were imported now."""
-    spec = importlib.util.spec_from_file_location("fresh_compat", compat.__file__)
+    spec = importlib.util.spec_from_file_location("fresh", module.__file__)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
@@ -34,7 +34,7 @@ def cuda_build(monkeypatch):
 def test_tf32_follows_the_switch_where_paddle_has_one(cuda_build, monkeypatch):
     switch = iter([True, False])
     monkeypatch.setattr(core, "get_cublas_switch", lambda: next(switch), raising=False)
-    allows = fresh_compat().cublas_allows_tf32
+    allows = fresh(compat.devices).cublas_allows_tf32
     assert [allows(), allows()] == [True, False]
 
 
@@ -42,7 +42,7 @@ def test_tf32_follows_the_flag_where_paddle_has_no_switch(cuda_build, monkeypatc
     flags = {"FLAGS_cublas_allow_tf32": False}
     monkeypatch.delattr(core, "get_cublas_switch", raising=False)
     monkeypatch.setattr(core, "globals", lambda: flags)
-    allows = fresh_compat().cublas_allows_tf32
+    allows = fresh(compat.devices).cublas_allows_tf32
     assert not allows()
     flags["FLAGS_cublas_allow_tf32"] = True
     assert allows()
@@ -51,7 +51,7 @@ def test_tf32_follows_the_flag_where_paddle_has_no_switch(cuda_build, monkeypatc
 def test_a_paddle_without_jit_marker(monkeypatch):
     monkeypatch.delattr(paddle.jit, "marker", raising=False)
     monkeypatch.setattr(paddle.jit, "not_to_static", lambda function: ("marked", function))
-    assert fresh_compat().traceable(len) == ("marked", len)
+    assert fresh(compat.tracing).traceable(len) == ("marked", len)
 
 
 @pytest.mark.parametrize("setting", ["8.0;9.0", "9.0a", "8.6+PTX", "Hopper"])
@@ -108,7 +108,7 @@ def test_cuda_12_0_serves_ampere(toolkit):
 
 
 def test_every_module_is_there_after_a_plain_import():
-    names = "models.quantize_checkpoint checkpoint.Checkpoint report.H100 formats.INT4 nn.Linear"
+    names = "models.quantize_checkpoint checkpoint.Checkpoint library.H100 formats.INT4 nn.Linear"
     code = "import paddle_ext\n" + "".join(f"paddle_ext.{name}\n" for name in names.split())
     code += "assert not hasattr(paddle_ext, 'nothing')"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)

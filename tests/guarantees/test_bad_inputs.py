@@ -10,9 +10,9 @@ from support import FLOATS, PADDLE_3, also_on_gpu, needs_gpu, static_program
 from support.family_test import FamilyTest, for_each_family, native_calls
 
 from paddle_ext import kernel_for, ops
-from paddle_ext._runtime.loading import announce, native
+from paddle_ext._runtime.loading import native, register_lazily
 from paddle_ext.check.arrays import to_array
-from paddle_ext.report import Gpu
+from paddle_ext.library import Gpu
 
 # Our errors; and Paddle's own two for a graph that lacks an input, which come before our code runs.
 CLEAR = r"\w+: \w+(\[.*\])? (is|has) .*(must|needs)|Input \w+ not found|th input, got <<NULL TYPE>>"
@@ -52,7 +52,7 @@ def through_pybind(form, tensors, attrs):
 def through_paddle(form, tensors, attrs):
     """Paddle's own entry to a custom op, eager or in a graph, with none of our Python checks."""
     op, name = native().find_op(form), native().OP_PREFIX + form
-    announce([name])
+    register_lazily([name])
     values = op.paddle_attrs(tuple(attrs))
     if PADDLE_3:
         return paddle._C_ops._run_custom_op(name, *tensors, *values)

@@ -24,7 +24,7 @@ from support.family_test import (
 from paddle_ext import ops
 from paddle_ext._runtime.loading import native
 from paddle_ext.check.arrays import to_array
-from paddle_ext.report import H100
+from paddle_ext.library import H100
 
 
 def grown_axis(small, large):

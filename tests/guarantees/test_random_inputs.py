@@ -10,7 +10,7 @@ from support.families import FEW_SMS, VARIANTS, of_kind, strategy_for
 from support.family_test import FamilyTest, for_each_family, native_calls
 
 from paddle_ext._runtime.loading import native
-from paddle_ext.report import H100, local_gpu
+from paddle_ext.library import H100, local_gpu
 
 
 def anywhere(kind):

@@ -5,7 +5,7 @@ from support.families import FEW_SMS, VARIANTS, of_kind
 from support.family_test import FamilyTest, for_each_family, native_calls
 
 from paddle_ext._runtime.loading import native
-from paddle_ext.report import A100, H100, Gpu
+from paddle_ext.library import A100, H100, Gpu
 
 
 @also_on_gpu

@@ -14,8 +14,9 @@ import paddle_ext
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import to_array
 from paddle_ext.check import reference
-from paddle_ext.models import calibrating, gptq
-from paddle_ext.models.hessians import Statistics
+from paddle_ext.formats import QuantConfig
+from paddle_ext.models.quantization import calibration, gptq
+from paddle_ext.models.quantization.hessians import Statistics
 
 INT4, WIDTH = "weight_only_int4", 72
 
@@ -116,8 +117,10 @@ class TestOneLayer(CalibrationTest):
         statistics = Statistics()
         statistics.add(self.tensor(x))
         with mock.patch.object(gptq, "_PANEL", 200 * 20):
-            grid = gptq.Grid(4, 64, "float16", True)
-            levels, *found = gptq.choose_levels(self.tensor(weight), statistics.factors, grid)
+            grid = QuantConfig(INT4, 64, zero_point=True).format
+            levels, *found = gptq.choose_levels(
+                self.tensor(weight), statistics.factors, grid, "float16"
+            )
         scales, zeros = (each.repeat(64, 0) for each in found)
         hessian = reference.linear(x.T, x)
         order, hessian = np.argsort(-hessian.diagonal()), hessian / hessian.diagonal().mean()
@@ -166,9 +169,9 @@ class TestOneLayer(CalibrationTest):
 class TestModels(CalibrationTest):
     def test_later_layers_make_up_for_earlier_ones(self):
         model, batches = nn.Sequential(Block(), Block(), Block()), self.inputs(1200).split(4)
-        twin, out_of_step = copy.deepcopy(model), calibrating._OutOfStep("of this test")
+        twin, out_of_step = copy.deepcopy(model), calibration._OutOfStep("of this test")
         gain, report = self.gain(model, iter(batches))
-        with mock.patch.object(calibrating._Calibration, "in_lock_step", side_effect=out_of_step):
+        with mock.patch.object(calibration._Calibration, "in_lock_step", side_effect=out_of_step):
             on_float_inputs, _ = self.gain(twin, batches)
         self.assertLess(gain, 0.95 * on_float_inputs)
         self.assertLess(on_float_inputs, 0.6)
@@ -203,7 +206,7 @@ class TestModels(CalibrationTest):
             (Stashing, [200, 200], "gives other results"),
             (Stashing, [200, 150], "when its forwards take turns"),
         ]:
-            with mock.patch.object(calibrating, "PASS_BYTES", 8 * WIDTH**2):
+            with mock.patch.object(calibration, "PASS_BYTES", 8 * WIDTH**2):
                 gain, report = self.gain(cls(), list(map(self.inputs, rows)))
             with self.subTest(cls=cls.__name__, rows=rows):
                 self.assertLess(gain, 0.6)

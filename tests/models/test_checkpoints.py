@@ -153,7 +153,11 @@ def test_load_takes_one_name_of_a_tied_tensor_and_ignores_on_request(model, tmp_
         ({}, '{"up": 3}', "describes up as 3"),
         ({}, '{"up": {"algo": []}}', r"up in .*: algo is \[\]"),
         ({}, '{"up": {"algo": "weight_only_int8", "group_size": 64.0}}', "group_size is 64.0"),
-        ({}, '{"up": {"in_features": 41}}', r"up.weight in .* has shape \[41, 130\]"),
+        (
+            {},
+            '{"up": {"algo": "weight_only_int8", "group_size": -1, "in_features": 41}}',
+            r"up.weight in .* has shape \[41, 130\]",
+        ),
         ({}, '{"norm": {}}', "quantized layer norm"),
     ],
 )

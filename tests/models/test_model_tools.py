@@ -217,7 +217,7 @@ def test_a_pattern_finds_a_layer_by_any_of_its_names(x):
     assert list(quantize(model, exclude="alias").replaced) == ["lm_head"]
 
 
-@pytest.mark.parametrize("tool", [quantize, add_lora])
+@pytest.mark.parametrize("tool", [paddle_ext.quantize, add_lora])
 def test_a_pattern_that_matches_nothing_is_named(x, tool):
     with pytest.warns(
         UserWarning, match="'lmhead' matches no .* nearest name is 'lm_head'"

@@ -12,7 +12,7 @@ import paddle_ext
 from paddle_ext import functional, kernel_for, nn, ops, quant
 from paddle_ext.check import reference
 from paddle_ext.check.arrays import to_array
-from paddle_ext.report import A100, H100, Gpu
+from paddle_ext.library import A100, H100, Gpu
 
 ROWS, K, N = 2100, 2624, 400  # Large enough that a GPU of four SMs chooses fp8.
 
@@ -79,7 +79,7 @@ class TestFp8Gradient(FamilyTest):
 
         def layer(x, a, b):
             weight, adapter = kind.tensors(codes, scale), (a, b, None, 1.0, 0.0)
-            return kind.linear(x, weight, None, -1, (K, N), "fp8", adapter)
+            return kind.linear(x, weight, None, (K, N), "fp8", adapter)
 
         grad = self.differentiate("dygraph", layer, [x, a, b], (0, 1, 2), dy)[1][0]
         base = reference.fp8_grad(dy, to_array(codes), to_array(scale), 4)[0]

@@ -7,7 +7,7 @@ from support import FLOATS, HALVES, PADDLE_3, OpTest, also_as_sm80, also_on_gpu,
 from paddle_ext import functional, ops
 from paddle_ext._runtime.loading import native
 from paddle_ext.check import reference
-from paddle_ext.report import local_gpu
+from paddle_ext.library import local_gpu
 
 
 class LinearTest(OpTest):

@@ -14,8 +14,8 @@ from paddle_ext import nn
 from paddle_ext.check.arrays import to_array
 from paddle_ext.check.families import Lora
 from paddle_ext.formats import FORMATS
+from paddle_ext.library import H100, kernel_for
 from paddle_ext.ops import lora
-from paddle_ext.report import H100, kernel_for
 
 
 def adapted(algo=None, k=72, n=40, rank=4, **options):

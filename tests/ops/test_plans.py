@@ -3,7 +3,7 @@
 import pytest
 
 from paddle_ext import kernel_for
-from paddle_ext.report import A100, H100, Gpu
+from paddle_ext.library import A100, H100, Gpu
 
 MIB = 1 << 20
 RTX_3090 = Gpu(86, 82, 99 * 1024)

@@ -52,7 +52,7 @@ class TestQuantize(OpTest):
             steps = steps.astype("float32")[np.arange(192) // size]
             ratio = (wide / steps).astype("float64")
             levels = np.clip(np.trunc(ratio + np.copysign(0.5, ratio)), -limit, limit) + 0
-            restored = quant.weight_dequantize(packed, scale, algo, group)
+            restored = quant.weight_dequantize(packed, scale, algo, group_size=group)
             self.assert_same_bits(restored, (levels * steps).astype(dtype))
 
     def test_every_device_writes_the_same_bytes(self):
@@ -68,7 +68,7 @@ class TestQuantize(OpTest):
             packed = self.rng.integers(-128, 128, (n * bits // 8, k), "int8")
             scale = self.normal(n if group < 0 else (-(-k // group), n), dtype)
             result = quant.weight_dequantize(
-                *self.tensors(packed, scale), f"weight_only_int{bits}", group
+                *self.tensors(packed, scale), f"weight_only_int{bits}", group_size=group
             )
             self.assert_same_bits(result, reference.weight_dequantize(packed, scale, bits, group))
 

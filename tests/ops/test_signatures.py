@@ -63,21 +63,20 @@ class TestArguments(OpTest):
                 grads, reference.layer_norm_grad(x, scale, dy, centered=False)[:2]
             )
 
-    def test_weight_dequantize_takes_an_out_dtype_or_a_group_size(self):
+    def test_weight_dequantize_takes_an_out_dtype(self):
         weight, algo = self.tensor(self.normal((128, 16), "bfloat16")), "weight_only_int4"
         for group_size, args, options in [
             (-1, ["float16"], {}),
             (-1, [], {"out_dtype": paddle.bfloat16}),
             (64, ["float16", 64], {}),
-            (64, [64], {}),
-            (64, [np.int64(64)], {}),
             (64, [], {"group_size": 64}),
         ]:
             packed = quant.weight_quantize(weight, algo, None, group_size)
             exact = reference.weight_dequantize(*map(to_array, packed), 4, group_size)
             self.assert_same_bits(quant.weight_dequantize(*packed, algo, *args, **options), exact)
         self.assert_refused("out_dtype is 'int8'", quant.weight_dequantize, *packed, algo, "int8")
-        self.assert_refused("out_dtype is 64 and", quant.weight_dequantize, *packed, algo, 64, 64)
+        for size in (64, np.int64(64)):
+            self.assert_refused("64.*group_size=", quant.weight_dequantize, *packed, algo, size)
 
     def test_every_newer_arch_has_one_layout(self):
         x, weight = self.tensors(self.normal((2, 64), "float16"), self.normal((64, 16), "float16"))

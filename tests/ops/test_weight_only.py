@@ -8,7 +8,7 @@ from paddle_ext import kernel_for, ops, quant
 from paddle_ext._runtime.loading import native
 from paddle_ext.check import reference
 from paddle_ext.check.arrays import to_array
-from paddle_ext.report import H100
+from paddle_ext.library import H100
 
 FORMATS = list(itertools.product(HALVES, (8, 4), (-1, 64, 128)))
 

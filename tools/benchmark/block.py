@@ -20,7 +20,7 @@ from benchmark.harness import Call, Case, normal, to_paddle
 from paddle_ext import functional
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check.families.base import Seed, leaf
-from paddle_ext.report import Kernel
+from paddle_ext.library import Kernel
 
 SHAPES = [(8192, 1024), (128, 4096), (4096, 4096)]  # Tokens and width.
 SLACK = 2.0**-6  # A gradient has been through up to eight roundings to bfloat16.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -14,7 +15,7 @@ from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check import samples
 from paddle_ext.check.families.base import rounds_weights
 from paddle_ext.formats import INT2, INT4, INT8, INT25, Format
-from paddle_ext.report import Kernel
+from paddle_ext.library import Kernel
 
 SIZES = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)] * 16
 FORMATS = [(INT4, 128), (INT8, -1), (INT2, -1), (INT25, -1)]
@@ -28,30 +29,32 @@ class Weight:
 
     def __init__(self, kind: Format, group_size: int, k: int, n: int) -> None:
         tensors = draw(samples.packed_weight(kind, k, n, "bfloat16", group_size))
-        self.kind, self.group_size, self.k, self.n = kind, group_size, k, n
+        self.kind, self.k, self.n = replace(kind, group_size=group_size), k, n
         self.bytes = sum(tensor.nbytes for tensor in tensors.values() if tensor is not None)
         self.packed = kind.weight({name: to_paddle(tensor) for name, tensor in tensors.items()})
-        self.dense = to_torch(kind.unpack(self.packed, group_size)).T.contiguous()
+        self.dense = to_torch(self.kind.unpack(self.packed)).T.contiguous()
         torch.cuda.synchronize()  # Before Paddle reuses that memory.
 
     def ours(self, x: Tensor) -> Tensor:
-        return self.kind.linear(x, self.packed, None, self.group_size, (self.k, self.n))
+        return self.kind.linear(x, self.packed, None, (self.k, self.n))
 
 
 def _int4pack(weight: Weight) -> Product:
     """PyTorch's built-in int4 kernel, on its own layout of a weight of the same size."""
     codes = torch.randint(256, (weight.n, weight.k // 2), dtype=torch.uint8, device="cuda")
     packed = torch._convert_weight_to_int4pack(codes, 8)
-    scales = normal(weight.k // weight.group_size, weight.n, 2)
-    return lambda x: torch._weight_int4pack_mm(x, packed, weight.group_size, scales)
+    scales = normal(weight.k // weight.kind.group_size, weight.n, 2)
+    return lambda x: torch._weight_int4pack_mm(x, packed, weight.kind.group_size, scales)
 
 
 def _peers(weights: Sequence[Weight]) -> dict[str, list[Product]]:
-    if weights[0].kind is not INT4:
+    if weights[0].kind.algo != INT4.algo:
         return {}
     peers = {"PyTorch int4": [_int4pack(weight) for weight in weights]}
     if importlib.util.find_spec("humming"):
-        peers["Humming"] = [humming_layer(weight.dense, weight.group_size) for weight in weights]
+        peers["Humming"] = [
+            humming_layer(weight.dense, weight.kind.group_size) for weight in weights
+        ]
     return peers
 
 

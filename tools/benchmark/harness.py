@@ -24,7 +24,7 @@ from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.check import samples
 from paddle_ext.check.arrays import tolerance
 from paddle_ext.check.families.base import Family, OpCall
-from paddle_ext.report import Kernel
+from paddle_ext.library import Kernel
 
 Call = Callable[[], Any]
 ROUNDS = 25

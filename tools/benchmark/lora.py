@@ -22,7 +22,7 @@ from paddle_ext import functional, nn
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check.families.base import Seed, leaf
-from paddle_ext.report import Kernel
+from paddle_ext.library import Kernel
 
 RANK, SCALING, GROUP_SIZE = 16, 2.0, 128
 SHAPES = [(4096, 4096, 4096), (4096, 4096, 14336), (512, 4096, 4096), (8192, 1024, 1024)]

@@ -59,7 +59,7 @@ class Layer:
             to_paddle(normal(k, n) / 50), algo, None, group_size
         )
         self.dense = to_torch(
-            quant.weight_dequantize(self.packed, self.scale, algo, group_size)
+            quant.weight_dequantize(self.packed, self.scale, algo, None, group_size)
         ).T.contiguous()
         self.codes, self.scales = to_torch(self.packed), to_torch(self.scale)
         self.label = f"{n} x {k}, int{bits}" + (
@@ -186,7 +186,7 @@ def _zero_point_cases(layer: Layer, m: int) -> Iterator[Case]:
     extra = {"zero_point": to_paddle(zeros)}
     algo = f"weight_only_int{layer.bits}"
     dense = to_torch(
-        quant.weight_dequantize(layer.packed, layer.scale, algo, layer.group_size, **extra)
+        quant.weight_dequantize(layer.packed, layer.scale, algo, None, layer.group_size, **extra)
     )
     x, dy = normal(m, layer.k), normal(m, layer.n)
 

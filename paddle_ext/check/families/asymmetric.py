@@ -59,8 +59,8 @@ class ZeroPoint(Family):
     group_size: int = attribute(-1, 64, 128)
 
     def described(self) -> Inputs:
-        kind = formats.FORMATS[f"weight_only_{self.weight_dtype}"]
-        shape = kind.layout(self.k, self.n, self.group_size)[kind.scale][0]
+        kind = formats.QuantConfig(f"weight_only_{self.weight_dtype}", self.group_size).format
+        shape = kind.layout(self.k, self.n)[kind.scale][0]
         return {
             "x": Normal((self.rows, self.k), self.dtype),
             **samples.packed_weight(kind, self.k, self.n, self.dtype, self.group_size),
@@ -84,7 +84,9 @@ class ZeroPoint(Family):
         return [
             self.ops.weight_only_linear(*inputs, *options, **extra),
             self.ops.weight_only_linear_grad(*inputs, dy, *options, **extra),
-            quant.weight_dequantize(quant_weight, weight_scale, algo, *options[1:], **extra)
+            quant.weight_dequantize(
+                quant_weight, weight_scale, algo, None, self.group_size, **extra
+            )
             if self.dequantizes
             else None,
         ]

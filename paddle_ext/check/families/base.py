@@ -17,7 +17,7 @@ from paddle_ext._runtime.arrays import Array
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check.samples import Inputs, Normal, Quarters, Rng, sample
 from paddle_ext.formats import INT2, INT25
-from paddle_ext.report import Gpu, local_gpu
+from paddle_ext.library import Gpu, local_gpu
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")

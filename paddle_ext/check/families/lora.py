@@ -24,7 +24,7 @@ from paddle_ext.check.families.base import (
     size,
 )
 from paddle_ext.check.samples import Codes, Input, Inputs, Normal
-from paddle_ext.formats.weight_only import WITH_ZERO_POINT
+from paddle_ext.formats.weight_only import WeightOnlyFormat
 from paddle_ext.ops import lora
 
 SCALING = 0.75
@@ -53,9 +53,9 @@ class Lora(Family):
         if self.algo:
             kind, half = formats.FORMATS[self.algo], formats.half_for(self.dtype)
             weight = samples.packed_weight(kind, *kind.padded_sizes(self.k, self.n), half, size=0.1)
-            if self.zero_point and self.algo in WITH_ZERO_POINT:
+            if self.zero_point and isinstance(kind, WeightOnlyFormat):
                 shape = (kind.padded_sizes(self.k, self.n)[1],)
-                weight["zero_point"] = Levels(shape, "int8", WITH_ZERO_POINT[self.algo].bits)
+                weight["zero_point"] = Levels(shape, "int8", kind.bits)
         return {
             "x": draw((self.rows, self.k), self.dtype),
             **weight,
@@ -72,8 +72,8 @@ class Lora(Family):
         x, a, b, bias = trained = list(map(leaf, trained)) if self.autograd else trained
         adapter = (a, b, seed, SCALING, self.dropout)
         if self.algo:
-            kind = formats.format_of(self.algo, given)
-            out = kind.linear(x, kind.weight(given), bias, -1, (self.k, self.n), adapter=adapter)
+            kind = formats.QuantConfig(self.algo, -1, "zero_point" in given).format
+            out = kind.linear(x, kind.weight(given), bias, (self.k, self.n), adapter=adapter)
         else:
             out = lora.ON_FLOAT.run((x, given["weight"], bias), (False,), adapter)
         if not self.autograd:
@@ -98,7 +98,7 @@ class Lora(Family):
             def dequantize(rounded: bool) -> Array:
                 if zero_point is None:
                     return reference.dequantize(str(self.algo), tensors, rounded)
-                bits = WITH_ZERO_POINT[str(self.algo)].bits
+                bits = int(str(self.algo).removeprefix("weight_only_int"))
                 return dequantize_asymmetric(tensors[0], tensors[1], zero_point, bits, -1, rounded)
 
             dtype, dense = tensors[-1].dtype, dequantize(True)

@@ -49,7 +49,7 @@ class PaddedLayer(Family):
     def run(self, x: Tensor, bias: Tensor, dy: Tensor, **weight: Tensor) -> list[Tensor]:
         kind = formats.FORMATS[self.algo]
         x, bias = map(leaf, (x, bias)) if self.autograd else (x, bias)
-        out = kind.linear(x, kind.weight(weight), bias, -1, (self.k, self.n))
+        out = kind.linear(x, kind.weight(weight), bias, (self.k, self.n))
         if not self.autograd:
             return [out]
         return [out, *paddle.grad(out, [t for t in (x, bias) if t is not None], dy)]

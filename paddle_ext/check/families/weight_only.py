@@ -26,7 +26,7 @@ from paddle_ext.check.families.base import (
     size,
 )
 from paddle_ext.check.samples import Inputs, Normal
-from paddle_ext.report import kernel_for
+from paddle_ext.library import kernel_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,7 +143,7 @@ class Packing(Family):
         arch = 70 if self.through_arch70 else None
         packed, scale = quant.weight_quantize(x, self.algo, arch, self.group_size)
         packed = quant.convert_arch70(packed, self.algo) if arch else packed
-        return [scale, quant.weight_dequantize(packed, scale, self.algo, self.group_size)]
+        return [scale, quant.weight_dequantize(packed, scale, self.algo, None, self.group_size)]
 
     def exact(self, x: Array) -> list[Array]:
         """The rule of docs/formats.md, whose divisions are in float32."""

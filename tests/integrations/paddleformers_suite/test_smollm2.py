@@ -16,7 +16,7 @@ from support.tiny_models import assert_same_state, logits, theirs, write
 from paddle_ext import load_quantized
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.cli import main
-from paddle_ext.models.hub import local_path
+from paddle_ext.models.io.hub import local_path
 from paddle_ext.paddleformers import from_pretrained, load_tokenizer, token_windows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,0 +1,65 @@
+"""Tensors and parameters: their values, places and dtypes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any
+
+import paddle
+from paddle.base import framework
+
+Tensor = Any
+"""A `paddle.Tensor`, or what stands for one in a static graph."""
+
+Parameter = framework.EagerParamBase
+_TRAINING_OPTIONS = ("optimize_attr", "regularizer", "need_clip", "trainable")
+
+
+def as_parameter(tensor: Tensor, options: Mapping[str, Any] | None = None) -> Tensor:
+    """A new parameter on the tensor's memory. `options` are what `training_options` returns."""
+    return Parameter.from_tensor(tensor, **(options or {}))
+
+
+def training_options(parameter: Tensor) -> dict[str, Any]:
+    return {name: getattr(parameter, name) for name in _TRAINING_OPTIONS}
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for a parameter that was made under `paddle.LazyGuard` and is not yet initialized."""
+    return getattr(tensor, "_init_func", None) is None or tensor._is_initialized()
+
+
+def give_values(parameter: Tensor, values: Tensor) -> None:
+    """Initializes a parameter that was made under `paddle.LazyGuard`."""
+    values._share_underline_tensor_to(parameter)
+    parameter._init_func = None
+
+
+def as_subclass(tensor: Tensor, cls: type) -> Tensor:
+    """The tensor as an instance of a subclass of `paddle.Tensor`. A gradient passes through it."""
+    instance = cls()
+    tensor._share_underline_tensor_to(instance)
+    instance.stop_gradient = True
+    return instance if tensor.stop_gradient else paddle.assign(tensor, instance)
+
+
+def place_of(tensor: Tensor) -> Any:
+    """Where a tensor is; or, without values, where it will be."""
+    known = isinstance(tensor, paddle.Tensor) and has_values(tensor)
+    return tensor.place if known else framework._current_expected_place()
+
+
+def creating_on(place: Any) -> contextlib.AbstractContextManager[None]:
+    """Makes new tensors on `place`, whatever the current device is."""
+    return framework._dygraph_place_guard(place)
+
+
+def eager_mode() -> contextlib.AbstractContextManager[None]:
+    """Runs ops eagerly, even in a program that has called `paddle.enable_static`."""
+    return contextlib.nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()
+
+
+def name_of_dtype(dtype: Any) -> str:
+    """Such as "bfloat16", from any of the ways in which Paddle and NumPy write a dtype."""
+    return paddle.base.data_feeder.convert_dtype(dtype).replace("uint16", "bfloat16")

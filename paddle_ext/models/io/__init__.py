@@ -1,0 +1,1 @@
+"""Checkpoints and folders: reading them into models, and writing them safely."""

@@ -1,0 +1,48 @@
+"""Finding the layers of a model."""
+
+from __future__ import annotations
+
+from paddle.nn import Layer
+
+from paddle_ext._runtime import compat
+from paddle_ext._runtime.compat import Tensor
+from paddle_ext.models.layers.kinds import (
+    Kind,
+    kind_of,
+)
+
+
+def named_layers(model: Layer) -> list[tuple[str, Layer]]:
+    """The model and each layer in it, once."""
+    if not isinstance(model, Layer):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a paddle.nn.Layer")
+    return list(model.named_sublayers(include_self=True))
+
+
+def layers_of_kind(model: Layer, kind: Kind) -> dict[str, Layer]:
+    return {name: layer for name, layer in named_layers(model) if kind_of(layer) is kind}
+
+
+def distinct_tensors(model: Layer) -> dict[str, Tensor]:
+    """The model's state, with a tied tensor under its first name alone."""
+    state = model.state_dict()
+    first = {id(tensor): name for name, tensor in reversed(state.items())}
+    return {name: tensor for name, tensor in state.items() if first[id(tensor)] == name}
+
+
+def join(prefix: str, name: str) -> str:
+    """The model itself has the empty name."""
+    return f"{prefix}.{name}" if prefix else name
+
+
+def layer_at(model: Layer, name: str) -> Layer | None:
+    """By any of its names: a model may hold a layer twice."""
+    layer = model
+    for key in name.split(".") if name else []:
+        layer = None if layer is None else compat.own_sublayers(layer).get(key)
+    return layer
+
+
+def prepare_to_change(model: Layer) -> None:
+    """Call this before a change, so that no program that `to_static` has traced outlives it."""
+    compat.forget_traced_programs([*model.parameters(), *model.buffers()])

@@ -1,0 +1,89 @@
+"""Saves and loads what LoRA fine-tuning changes, in our format or another library's."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from paddle.nn import Layer
+
+from paddle_ext.checkpoint import PathLike
+from paddle_ext.models.io import model_files
+from paddle_ext.models.io.model_files import checked_scaling
+from paddle_ext.models.layers import parallel
+from paddle_ext.models.layers.kinds import Kind
+from paddle_ext.models.layers.walk import join, layers_of_kind, named_layers
+from paddle_ext.models.lora import peft
+from paddle_ext.models.lora.state import (
+    ADAPTER_KEYS,
+    Adapter,
+    Tuning,
+    install,
+    read_pair,
+    statistics,
+    tuning_of,
+    without_base,
+)
+
+FOLDER_FORMATS: dict[str, Any] = {"peft": peft}
+"""Other libraries' formats. Each is a module with `CONFIG`, `read` and `write`, as `peft` is."""
+
+
+def _refuse_tensor_parallel(model: Layer, format: str) -> None:
+    for name, layer in named_layers(model):
+        if parallel.split_axis(layer) is not None:
+            raise ValueError(
+                f"{name} is split across ranks; the format {format!r} needs the whole model. "
+                "In the default format, each rank saves and loads a file of its own"
+            )
+
+
+def save_lora(model: Layer, path: PathLike, *, format: str = "paddle_ext") -> None:
+    """Write the adapters, and whatever else training changes, such as a head that is trainable.
+
+    `path` is a file. With the `format` "peft" or "paddleformers", it is a folder for that library.
+    """
+    if format not in (names := ("paddle_ext", *FOLDER_FORMATS)):
+        raise ValueError(f"format is {format!r}; it must be {' or '.join(map(repr, names))}")
+    if not (layers := layers_of_kind(model, Kind.ADAPTED)):
+        raise ValueError("model has no adapters; it must have been through add_lora")
+    if format in FOLDER_FORMATS:
+        _refuse_tensor_parallel(model, format)
+        FOLDER_FORMATS[format].write(model, tuning_of(model), Path(path))
+        return
+    tensors = {
+        join(name, key): getattr(layers[name], key) for name in layers for key in ADAPTER_KEYS
+    }
+    tensors |= {name: p for name, p in model.named_parameters() if not p.stop_gradient}
+    model_files.save(path, tensors | statistics(model), model_files.describe_adapters(model))
+
+
+def _read_ours(path: Path) -> Tuning:
+    file, described = model_files.open_file(path, "lora")
+    tuning, rest = Tuning(), set(file.specs)
+    for owner, _, key in (name.rpartition(".") for name in file.specs):
+        if key == ADAPTER_KEYS[0]:
+            described.setdefault(owner, {})
+    for name, options in described.items():
+        down, up = (join(name, key) for key in ADAPTER_KEYS)
+        scaling = checked_scaling(options.get("scaling"), name, path)
+        tuning.adapters[name] = Adapter(*read_pair(file, down, up, False), scaling)
+        rest -= {down, up}
+    tuning.tensors = {without_base(name, described): file.read(name) for name in sorted(rest)}
+    return tuning
+
+
+def load_lora(model: Layer, path: PathLike) -> None:
+    """Load what `save_lora` wrote, or the folder of a PEFT or PaddleFormers adapter.
+
+    A layer that has no adapter yet gets one, as from `add_lora`. The file's other parameters become
+    trainable, as they were when it was saved.
+    """
+    path = Path(path)
+    named_layers(model)  # Refuses what is no model.
+    found = [name for name, other in FOLDER_FORMATS.items() if (path / other.CONFIG).is_file()]
+    if len(found) > 1:
+        raise ValueError(f"{path} has the configs of {' and '.join(found)}; it must have only one")
+    if found:
+        _refuse_tensor_parallel(model, found[0])
+    install(model, FOLDER_FORMATS[found[0]].read(model, path) if found else _read_ours(path), path)

@@ -1,0 +1,186 @@
+"""Takes a model's linear layers through calibration, and changes none of them.
+
+Each batch runs twice, in lock step: through the float model, and through the layers that are
+quantized so far. All these forwards wait before one layer, that layer is quantized from their
+inputs, and they go on to the next. So one layer's statistics exist at a time, each layer makes up
+for the errors before it, and nothing needs to be known of the model's structure.
+
+That cannot serve a layer that a forward calls twice, or a model that keeps state in the middle of
+its forward. Such layers get their statistics from ordinary passes over the float model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.nn import Layer
+
+from paddle_ext._runtime import compat
+from paddle_ext._runtime.arrays import Array
+from paddle_ext._runtime.compat import Tensor
+from paddle_ext.models.layers.kinds import features_of, is_transposed
+from paddle_ext.models.quantization import forwards
+from paddle_ext.models.quantization.forwards import Forward
+from paddle_ext.models.quantization.hessians import Statistics
+
+PASS_BYTES = 2 << 30
+"""The Hessians of one ordinary pass take no more than this, unless a single one does."""
+
+Solve = Callable[[str, Statistics, str | None], Tensor]
+"""Quantizes the layer of that name, with a note for the report. Returns its float32 [K, N]."""
+
+
+class _OutOfStep(Exception):
+    """The model cannot run several forwards in turn."""
+
+
+def _add(statistics: Statistics, name: str, index: int, x: Tensor, in_float: Tensor = None) -> None:
+    with forwards.plain_modes():
+        statistics.add(x, in_float)
+        sums = [each for each in (statistics.hessian, statistics.drift) if each is not None]
+        if not all(bool(paddle.isfinite(each.diagonal()).all()) for each in sums):
+            raise ValueError(
+                f"quantize: batch {index} of calibration gives {name or 'the model'} an input with "
+                "NaN or Inf, or too large to square; it must be finite"
+            )
+
+
+def _last_row(x: Tensor) -> Array:
+    return x.reshape([-1, x.shape[-1]])[-1].astype("float64").numpy() if x.size else np.zeros(1)
+
+
+class _Survey:
+    """What one ordinary forward does."""
+
+    def __init__(self, model: Layer, layers: Mapping[str, Layer], batch: Any) -> None:
+        self.calls: Counter[str] = Counter()
+        self._inputs: dict[str, tuple[list[int], Array]] = {}
+
+        def see(name: str, x: Tensor) -> None:
+            self.calls[name] += 1
+            self._inputs.setdefault(name, (x.shape, _last_row(x)))
+
+        with forwards.watching(layers, see):
+            forwards.feed(model, batch)
+        # A layer that this batch misses, such as an expert, follows those defined before it.
+        turns, latest = {name: turn for turn, name in enumerate(self.calls)}, -1
+        self.order: dict[str, tuple[int, int]] = {}
+        for index, name in enumerate(layers, 1):
+            latest = max(latest, turns.get(name, -1))
+            self.order[name] = (turns[name], 0) if name in turns else (latest, index)
+
+    def check(self, name: str, x: Tensor) -> None:
+        shape, row = self._inputs.get(name, (None, 0))
+        if x.shape != shape or np.abs(_last_row(x) - row).max() > 0.02 * np.abs(row).max():
+            raise _OutOfStep("the model gives other results when its forwards take turns")
+
+
+def _resume(runs: list[Forward]) -> None:
+    for forward in runs:
+        try:
+            forward.resume()
+        except Exception as error:  # If the batch is at fault, an ordinary pass raises it again.
+            cause = f"the model raises {type(error).__name__} when its forwards take turns"
+            raise _OutOfStep(cause) from error
+
+
+class _Calibration:
+    def __init__(
+        self, model: Layer, layers: Mapping[str, Layer], batches: list[Any], solve: Solve
+    ) -> None:
+        self.model, self.layers, self.batches, self.solve = model, layers, batches, solve
+        self.survey = _Survey(model, layers, batches[0])
+        self.revisited = {name for name, calls in self.survey.calls.items() if calls > 1}
+        self.waiting = set(layers) - self.revisited
+        self._shared: tuple[list[Any], Statistics] = [], Statistics()
+
+    def _see(self, name: str, x: Tensor) -> None:
+        Forward.pause(name, x) if name in self.waiting else self.revisited.add(name)
+
+    def _statistics(self, name: str, pairs: list[tuple[Forward, Forward]]) -> Statistics:
+        """Layers that read the very same tensors, as q, k and v do, share one."""
+        inputs = [[each.x if each.at == name else None for each in pair] for pair in pairs]
+        tensors = [x for pair in inputs for x in pair if x is not None]
+        if len(tensors) != len(self._shared[0]) or not all(
+            reference() is x and version == x.inplace_version
+            for (reference, version), x in zip(self._shared[0], tensors, strict=True)
+        ):
+            self._shared = [(weakref.ref(x), x.inplace_version) for x in tensors], Statistics()
+            for index, (in_float, x) in enumerate(inputs):
+                if x is not None or in_float is not None:
+                    both = (in_float, None) if x is None else (x, in_float)
+                    _add(self._shared[1], name, index, *both)
+        return self._shared[1]
+
+    def _step(self, name: str, pairs: list[tuple[Forward, Forward]]) -> None:
+        floats, others = ([f for f in each if f.at == name] for each in zip(*pairs, strict=True))
+        if pairs[0][0].at == name:
+            self.survey.check(name, pairs[0][0].x)
+        layer = self.layers[name]
+        with forwards.plain_modes():
+            weight = self.solve(name, self._statistics(name, pairs), None)
+            weight = weight.t().contiguous() if is_transposed(layer) else weight
+        self.waiting.remove(name)
+        if self.waiting:
+            _resume(floats)
+            parameters = compat.own_parameters(layer)
+            with forwards.replacing_item(parameters, "weight", weight.astype(layer.weight.dtype)):
+                _resume(others)
+
+    def in_lock_step(self) -> None:
+        pairs = [(Forward(self.model, b), Forward(self.model, b)) for b in self.batches]
+        runs = [forward for pair in pairs for forward in pair]
+        with forwards.watching(self.layers, self._see), contextlib.ExitStack() as stack:
+            for forward in runs:
+                stack.callback(forward.close)
+            _resume(runs if self.waiting else [])
+            while self.waiting and (names := {f.at for f in runs if f.at is not None}):
+                self._step(min(names, key=self.survey.order.__getitem__), pairs)
+
+    def _within_budget(self, names: set[str]) -> Iterator[list[str]]:
+        part: list[str] = []
+        for name in sorted(names, key=self.survey.order.__getitem__):
+            size = sum(4 * features_of(self.layers[each])[0] ** 2 for each in [*part, name])
+            if part and size > PASS_BYTES:
+                yield part
+                part = []
+            part.append(name)
+        yield from [part] if part else []
+
+    def in_one_pass(self, names: list[str], reason: str) -> None:
+        statistics, index = {name: Statistics() for name in names}, 0
+
+        def see(name: str, x: Tensor) -> None:
+            _add(statistics[name], name, index, x)
+
+        with forwards.watching({name: self.layers[name] for name in names}, see):
+            for index in range(len(self.batches)):
+                forwards.feed(self.model, self.batches[index])
+        with forwards.plain_modes():
+            for name in names:
+                self.solve(name, statistics.pop(name), f"calibrated on float inputs, as {reason}")
+
+    def run(self) -> None:
+        try:
+            self.in_lock_step()
+            reason = "a forward comes back to it or reaches it late"
+        except _OutOfStep as error:
+            self.revisited, self.waiting, reason = set(self.layers), set(), str(error)
+        self._shared = [], Statistics()
+        for names in self._within_budget(self.revisited):
+            self.in_one_pass(names, reason)
+        with forwards.plain_modes():
+            for name in self.waiting:
+                self.solve(name, Statistics(), None)
+
+
+def calibrate(model: Layer, layers: Mapping[str, Layer], batches: list[Any], solve: Solve) -> None:
+    """Calls `solve` for each of the layers. Where it does so twice, the later call counts."""
+    with forwards.for_inference(model):
+        _Calibration(model, layers, batches, solve).run()
