@@ -22,7 +22,7 @@ from paddle_ext.builder.recipe import cpp_extension
 from paddle_ext.builder.toolchain import find_blas, nvidia_wheel_folders
 
 _lock = threading.RLock()  # Registering an op twice ends the process.
-_announced: set[str] = set()
+_registered: set[str] = set()
 
 
 def _preload(build: Build) -> None:
@@ -55,7 +55,7 @@ def _load() -> Any:
     module.override_omp_num_threads(users_omp_num_threads())
     avoid_onednn_for_channels_last(module.OP_PREFIX)
     if loaded_by_user:
-        _announced.update(module.OP_PREFIX + name for name in module.op_names())
+        _registered.update(module.OP_PREFIX + name for name in module.op_names())
     else:
         module.withhold()
     if build.cuda_major and has_gpu() and not builtins_work_on_gpu():
@@ -74,7 +74,7 @@ def native() -> Any:
         return _load()
 
 
-def announce(names: Iterable[str]) -> None:
+def register_lazily(names: Iterable[str]) -> None:
     """Register these ops with Paddle.
 
     Paddle copies its whole table of custom ops in each call that records a gradient, which for all
@@ -82,11 +82,11 @@ def announce(names: Iterable[str]) -> None:
     """
     module = native()
     with _lock:
-        if fresh := sorted(set(names) - _announced):
+        if fresh := sorted(set(names) - _registered):
             module.release(
                 fresh, lambda: cpp_extension.load_op_meta_info_and_register_op(module.LIBRARY)
             )
-            _announced.update(fresh)
+            _registered.update(fresh)
 
 
 def register_fastdeploy_names() -> None:
@@ -97,4 +97,4 @@ def register_fastdeploy_names() -> None:
     module = native()
     with _lock:
         added = module.add_fastdeploy_names()
-    announce(added)
+    register_lazily(added)
