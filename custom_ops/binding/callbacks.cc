@@ -2,14 +2,14 @@
 // and of dtypes.
 #include "binding/custom_op.h"
 #include "binding/errors.h"
-#include "binding/register.h"
 #include "binding/tensors.h"
+#include "op/register.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
 namespace paddle_ext::registration {
 namespace {
 
-// A double arrives as two values (see Declare in registry.cc).
+// A double arrives as two values (see Declare in paddle_table.cc).
 Call CallWith(const Op& op, const Anys& values) {
   Call call = op.BlankCall();
   size_t next = 0;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "binding/checks.h"
-#include "binding/testing.h"
+#include "common/testing.h"
+#include "op/checks.h"
 
 #ifdef PADDLE_EXT_CUDA
 #include <cuda_runtime_api.h>
@@ -32,7 +32,19 @@ Gpu ReadGpu(int index) {
           read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
 }
 
-Gpu WithinTestLimits(const Gpu& gpu) {
+// The architecture of the binary that runs on `arch`, or 0 if there is none. A binary runs on its
+// own architecture and on later ones of the same major version.
+int BinaryFor(int arch) {
+  int newest = 0;
+  for (const int built : {PADDLE_EXT_ARCHS}) {
+    if (built / 10 == arch / 10 && built <= arch) newest = std::max(newest, built);
+  }
+  return newest;
+}
+
+// A plan must suit the binary: one for sm_80 has no fp8 instructions, even on an sm_89 GPU.
+Gpu AsPlanned(Gpu gpu) {
+  if (const int binary = BinaryFor(gpu.arch)) gpu.arch = binary;
   const auto at_most = [](int limit, int value) { return limit ? std::min(value, limit) : value; };
   return {at_most(testing::arch_limit, gpu.arch), at_most(testing::sm_limit, gpu.sm_count),
           at_most(testing::shared_limit, gpu.shared_bytes)};
@@ -110,17 +122,14 @@ CUstream_st* StreamOf(const phi::DeviceContext& context) {
 std::unique_ptr<PaddleDevice> OpenCudaDevice(int index, CUstream_st* stream) {
   const Gpu gpu = ReadGpu(index);
   CheckBuiltFor(gpu.arch);
-  return std::make_unique<CudaDevice>(index, WithinTestLimits(gpu), stream);
+  return std::make_unique<CudaDevice>(index, AsPlanned(gpu), stream);
 }
 
-Gpu DescribeGpu(int index) { return WithinTestLimits(ReadGpu(index)); }
+Gpu DescribeGpu(int index) { return AsPlanned(ReadGpu(index)); }
 
-// A binary runs on its own architecture and on later ones of the same major version.
 void CheckBuiltFor(int arch) {
   if (arch < 80) Refuse("the GPU is sm_", arch, "; it must be sm_80 or newer");
-  for (const int built : {PADDLE_EXT_ARCHS}) {
-    if (built / 10 == arch / 10 && built <= arch) return;
-  }
+  if (BinaryFor(arch)) return;
   Refuse("the GPU is sm_", arch, ", and the library was built for ", Shape{PADDLE_EXT_ARCHS},
          "; PADDLE_EXT_ARCHS must include ", arch, ", or be unset");
 }

@@ -34,7 +34,8 @@ CUstream_st* StreamOf(const phi::DeviceContext& context);
 // GPU `index` must be the current one.
 std::unique_ptr<PaddleDevice> OpenCudaDevice(int index, CUstream_st* stream);
 
-// The GPU as the plans see it, within the limits of testing.h.
+// The GPU as the plans see it: with the architecture of the binary that runs on it, and within
+// the limits of testing.h.
 Gpu DescribeGpu(int index);
 
 // Refuses a GPU that none of the library's binaries runs on.

@@ -3,10 +3,10 @@
 #include <forward_list>
 #include <optional>
 
-#include "binding/checks.h"
 #include "binding/cuda_device.h"
-#include "binding/launch.h"
 #include "binding/tensors.h"
+#include "op/checks.h"
+#include "op/launch.h"
 
 namespace paddle_ext {
 namespace {
@@ -75,7 +75,8 @@ void ReplaceOneDnnInputs(const Op& op, Tensors& inputs, Call& call,
     if (call.inputs[i].rank() >= 3 && ProgramHasChannelsLast()) {
       Refuse(op.inputs[i].name,
              " comes from oneDNN in a channels-last program, where Paddle loses ",
-             "the order of its axes; turn oneDNN off with Config.disable_onednn()");
+             "the order of its axes; call paddle_ext.load() before making the Config, or turn ",
+             "oneDNN off with Config.disable_onednn()");
     }
     inputs[i] = &copies.emplace_front(ToRowMajor(*inputs[i]));
     Describe(*inputs[i], call.inputs[i]);

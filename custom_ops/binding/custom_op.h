@@ -2,7 +2,7 @@
 // its own outputs.
 #pragma once
 
-#include "binding/op.h"
+#include "op/op.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace paddle_ext {

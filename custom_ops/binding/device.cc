@@ -1,6 +1,6 @@
 #include "binding/device.h"
 
-#include "binding/testing.h"
+#include "common/testing.h"
 #include "paddle/phi/api/include/api.h"
 #include "paddle/phi/common/memory_utils.h"
 #include "paddle/phi/core/dense_tensor.h"

@@ -1,7 +1,7 @@
 // A Device whose memory comes from Paddle's allocator.
 #pragma once
 
-#include "binding/op.h"
+#include "op/op.h"
 #include "paddle/phi/api/include/tensor.h"
 #include "paddle/phi/core/allocator.h"
 

@@ -4,7 +4,7 @@
 
 #include <stdexcept>
 
-#include "binding/op.h"
+#include "op/op.h"
 #include "paddle/phi/core/enforce.h"
 
 // EnforceNotMet is in the first from Paddle 3 on, and in the second before.

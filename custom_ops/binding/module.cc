@@ -2,16 +2,16 @@
 // switches of the built-in kernels, and reports of the build and of the kernel that a shape gets.
 #include <optional>
 
-#include "binding/builtin_table.h"
-#include "binding/checks.h"
 #include "binding/cuda_device.h"
 #include "binding/custom_op.h"
-#include "binding/launch.h"
-#include "binding/registry.h"
+#include "binding/paddle_table.h"
 #include "binding/tensors.h"
-#include "binding/testing.h"
+#include "builtin/table.h"
 #include "common/cpu_quota.h"
 #include "common/parallel.h"
+#include "common/testing.h"
+#include "op/checks.h"
+#include "op/launch.h"
 #include "paddle/utils/pybind.h"
 
 namespace paddle_ext {
@@ -179,7 +179,10 @@ PYBIND11_MODULE(paddle_ext_native, module) {
       .def("check", CheckCall)
       .def("kernels", Kernels)
       .def("has",
-           [](const Op& op, const std::string& name) { return op.BlankCall()[name].present; });
+           [](const Op& op, const std::string& name) { return op.BlankCall()[name].present; })
+      .def("flag", [](const Op& op, const py::tuple& attrs, const std::string& name) {
+        return CallWith(op, attrs).attr<bool>(name);
+      });
 
   module.attr("OP_PREFIX") = kOpPrefix;
   module.attr("BUILD") = PADDLE_EXT_BUILD;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "binding/checks.h"
-#include "binding/launch.h"
+#include "op/checks.h"
+#include "op/launch.h"
 #include "paddle/common/ddim.h"
 #include "paddle/phi/api/include/api.h"
 

@@ -1,7 +1,7 @@
 // From Paddle's tensors to an op's arguments.
 #pragma once
 
-#include "binding/op.h"
+#include "op/op.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace paddle_ext {

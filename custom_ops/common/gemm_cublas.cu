@@ -78,17 +78,19 @@ struct Fp8Operands {
   const float *row_scales, *column_scales;
 };
 
+// The library that is loaded may be older than the headers that we were compiled with.
 Status SetScales([[maybe_unused]] cublasLtMatmulDesc_t product, const Fp8Operands& fp8) {
   if (!fp8.row_scales) return {};
 #if CUBLAS_VERSION >= 120900
-  for (const auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE}) {
-    RETURN_IF_ERROR(Set(product, mode, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F}));
+  if (cublasLtGetVersion() >= 120900) {
+    for (const auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE}) {
+      RETURN_IF_ERROR(Set(product, mode, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F}));
+    }
+    RETURN_IF_ERROR(Set(product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, fp8.column_scales));
+    return Set(product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, fp8.row_scales);
   }
-  RETURN_IF_ERROR(Set(product, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, fp8.column_scales));
-  return Set(product, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, fp8.row_scales);
-#else
-  return {"cuBLASLt scales rows from version 12.9 on", true};
 #endif
+  return {"cuBLASLt scales rows from version 12.9 on", true};
 }
 
 // cuBLASLt 13.1 rounds k / splits down, and then up to whole tiles. Where the second step adds

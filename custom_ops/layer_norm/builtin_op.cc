@@ -1,8 +1,8 @@
 // Paddle's built-in layer_norm, rms_norm and fused_rms_norm_ext, and their gradients.
 #include <algorithm>
 
-#include "binding/builtin.h"
-#include "binding/checks.h"
+#include "builtin/override.h"
+#include "op/checks.h"
 
 namespace paddle_ext::layer_norm {
 namespace {
@@ -38,6 +38,39 @@ void AdaptToShape(Call& call) {
   AdaptRmsNorm(call, sizes.size());
 }
 
+HostTensor Zeros(Shape shape, Dtype dtype) {
+  const Arg arg{{}, true, shape, dtype};
+  return {shape, dtype, std::string(arg.bytes(), 0)};
+}
+
+// For some widths and dtypes, Paddle's forward saves 1 / sqrt(variance + epsilon) in `variance`.
+// Such a layer norm is left to Paddle in both directions, so that its forward and its gradient
+// agree whichever of them ran while we were enabled. The rule differs between releases, so we run
+// Paddle's forward on rows of zeros, whose variance is zero.
+std::optional<Probe> ProbeForVariance(const Call& call) {
+  const Arg &x = call["x"], &scale = call["scale"], &bias = call["bias"];
+  const int axis = call.attr<int>("begin_norm_axis");
+  if (axis < 1 || axis >= x.rank() || x.numel() == 0) return std::nullopt;
+  const int64_t width = x.Count(axis, x.rank());
+  const auto make_sample = [&call, width] {
+    const Dtype dtype = call["x"].dtype;
+    const HostTensor rows = Zeros({2, width}, dtype), statistic = Zeros({2}, AccumulatorOf(dtype));
+    Sample sample{{{"x", rows}, {"out", rows}, {"mean", statistic}, {"variance", statistic}},
+                  {{"epsilon", 1e-5}, {"begin_norm_axis", 1}}};
+    for (const char* name : {"scale", "bias"}) {
+      if (call[name]) sample.tensors[name] = Zeros({width}, call[name].dtype);
+    }
+    return sample;
+  };
+  const auto saves_variance = [](const HostTensors& outputs) {
+    return outputs.at("variance").bytes.find_first_not_of('\0') == std::string::npos;
+  };
+  return Probe{"layer_norm",
+               {width, static_cast<int>(scale.dtype), static_cast<int>(bias.dtype)},
+               make_sample,
+               saves_variance};
+}
+
 Kernel Norm(std::string name, Names arguments, Names tested_on, void (*adapt)(Call&),
             std::vector<Dtype> dtypes = kFloatTypes) {
   const bool is_gradient = arguments.back().find("_grad") != std::string::npos;
@@ -50,6 +83,13 @@ Kernel Norm(std::string name, Names arguments, Names tested_on, void (*adapt)(Ca
           is_gradient ? Names{"bias"} : Names{}};
 }
 
+Kernel LayerNormKernel(std::string name, Names arguments, Names tested_on) {
+  Kernel kernel = Norm(name, arguments, tested_on, AdaptLayerNorm);
+  kernel.reserving_flag = "use_apex_layer_norm_kernel";
+  kernel.probe_for = ProbeForVariance;
+  return kernel;
+}
+
 const Names kForward = {"x",   "scale", "bias",    "epsilon", "begin_norm_axis",
                         "out", "mean",  "variance"};
 const Names kBackward = {"x",        "scale",      "bias",     "mean",
@@ -58,10 +98,10 @@ const Names kBackward = {"x",        "scale",      "bias",     "mean",
 const Names kAll = {"2.6.2", "3.0.0", "3.2.2", "3.3.1"};
 
 // After 3.3.1, epsilon is a double.
-const Kernel kLayerNorm = Norm("layer_norm", kForward, kAll, AdaptLayerNorm);
-const Kernel kLayerNormGrad = Norm("layer_norm_grad", kBackward, kAll, AdaptLayerNorm);
-const Kernel kLaterLayerNorm = Norm("layer_norm", kForward, {}, AdaptLayerNorm);
-const Kernel kLaterLayerNormGrad = Norm("layer_norm_grad", kBackward, {}, AdaptLayerNorm);
+const Kernel kLayerNorm = LayerNormKernel("layer_norm", kForward, kAll);
+const Kernel kLayerNormGrad = LayerNormKernel("layer_norm_grad", kBackward, kAll);
+const Kernel kLaterLayerNorm = LayerNormKernel("layer_norm", kForward, {});
+const Kernel kLaterLayerNormGrad = LayerNormKernel("layer_norm_grad", kBackward, {});
 
 // Before 3.3, `rms_norm` is another op, with a residual and quantization.
 const Kernel kRmsNorm =
@@ -79,15 +119,16 @@ const Kernel kFusedGrad =
          {"x", "scale", "variance", "out_grad", "epsilon", "x_grad", "scale_grad"},
          {"3.2.2", "3.3.1"}, AdaptToLastAxis, kNarrowTypes);
 
-const bool kOffered[] = {
-    Offer<kLayerNorm, In, MaybeIn, MaybeIn, float, int, Out, Out, Out>(),
-    Offer<kLayerNormGrad, In, MaybeIn, MaybeIn, In, In, In, float, int, Out, Out, Out>(),
-    Offer<kLaterLayerNorm, In, MaybeIn, MaybeIn, double, int, Out, Out, Out>(),
-    Offer<kLaterLayerNormGrad, In, MaybeIn, MaybeIn, In, In, In, double, int, Out, Out, Out>(),
-    Offer<kRmsNorm, In, MaybeIn, Sizes, double, Out, Out>(),
-    Offer<kRmsNormGrad, In, MaybeIn, In, In, Sizes, double, Out, Out>(),
-    Offer<kFused, In, In, float, Out, Out>(),
-    Offer<kFusedGrad, In, In, In, In, float, Out, Out>()};
+const bool kRegistered[] = {
+    RegisterOverride<kLayerNorm, In, MaybeIn, MaybeIn, float, int, Out, Out, Out>(),
+    RegisterOverride<kLayerNormGrad, In, MaybeIn, MaybeIn, In, In, In, float, int, Out, Out, Out>(),
+    RegisterOverride<kLaterLayerNorm, In, MaybeIn, MaybeIn, double, int, Out, Out, Out>(),
+    RegisterOverride<kLaterLayerNormGrad, In, MaybeIn, MaybeIn, In, In, In, double, int, Out, Out,
+                     Out>(),
+    RegisterOverride<kRmsNorm, In, MaybeIn, Sizes, double, Out, Out>(),
+    RegisterOverride<kRmsNormGrad, In, MaybeIn, In, In, Sizes, double, Out, Out>(),
+    RegisterOverride<kFused, In, In, float, Out, Out>(),
+    RegisterOverride<kFusedGrad, In, In, In, In, float, Out, Out>()};
 
 }  // namespace
 }  // namespace paddle_ext::layer_norm

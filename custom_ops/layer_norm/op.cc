@@ -1,8 +1,8 @@
 // layer_norm and rms_norm, each also with a residual, and their gradients. The ops differ only in
 // which arguments they have, so they share one set of steps.
-#include "binding/checks.h"
-#include "binding/register.h"
 #include "layer_norm/layer_norm.h"
+#include "op/checks.h"
+#include "op/register.h"
 
 namespace paddle_ext::layer_norm {
 namespace {
@@ -92,7 +92,7 @@ void RunForward(const Call& call) {
   Execute(call,
           LayerNorm{ProblemOf(call), call["x"].data, call["residual"].data, call["scale"].data,
                     call["bias"].data, call["sum"].data, call["out"].data, call["mean"].data,
-                    call["variance"].data, call.attr<bool>("variance_is_rstd")});
+                    call["variance"].data, call.attr_or("variance_is_rstd", false)});
 }
 
 void RunBackward(const Call& call) {
@@ -106,7 +106,7 @@ void RunBackward(const Call& call) {
   }
   Execute(call, LayerNormGrad{ProblemOf(call), Normalized(call).data, call["scale"].data,
                               call["mean"].data, call["variance"].data, call["out_grad"].data,
-                              call["sum_grad"].data, call.attr<bool>("variance_is_rstd"),
+                              call["sum_grad"].data, call.attr_or("variance_is_rstd", false),
                               call["x_grad"].data, call["residual_grad"].data,
                               call["scale_grad"].data, call["bias_grad"].data});
 }

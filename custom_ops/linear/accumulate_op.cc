@@ -1,7 +1,7 @@
 // linear_param_grad_add: the weight and bias gradients, added in place to the accumulators given.
-#include "binding/checks.h"
-#include "binding/register.h"
 #include "linear/linear.h"
+#include "op/checks.h"
+#include "op/register.h"
 
 namespace paddle_ext::linear {
 namespace {

@@ -1,6 +1,6 @@
 // Paddle's built-in linear_v2, and its gradient.
-#include "binding/builtin.h"
-#include "binding/checks.h"
+#include "builtin/override.h"
+#include "op/checks.h"
 
 namespace paddle_ext::linear {
 namespace {
@@ -21,8 +21,8 @@ const Kernel kBackward{"linear_v2_grad",
                        Adapt,
                        {"bias"}};
 
-const bool kOffered[] = {Offer<kForward, In, In, In, bool, Out>(),
-                         Offer<kBackward, In, In, In, In, bool, Out, Out, Out>()};
+const bool kRegistered[] = {RegisterOverride<kForward, In, In, In, bool, Out>(),
+                            RegisterOverride<kBackward, In, In, In, In, bool, Out, Out, Out>()};
 
 }  // namespace
 }  // namespace paddle_ext::linear

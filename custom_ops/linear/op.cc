@@ -1,7 +1,7 @@
 // linear_v2 and its gradient.
-#include "binding/checks.h"
-#include "binding/register.h"
 #include "linear/linear.h"
+#include "op/checks.h"
+#include "op/register.h"
 
 namespace paddle_ext::linear {
 namespace {

@@ -5,7 +5,7 @@
 // seed.
 #pragma once
 
-#include "binding/register.h"
+#include "op/register.h"
 #include "quantized_gemm/linear_steps.h"
 
 namespace paddle_ext::lora {

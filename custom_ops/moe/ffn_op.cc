@@ -1,8 +1,8 @@
 // moe_expert_ffn_wint2 and moe_expert_ffn, with FastDeploy's names. They differ only in how they
 // read a layer's weight.
-#include "binding/checks.h"
-#include "binding/register.h"
 #include "moe/ffn.h"
+#include "op/checks.h"
+#include "op/register.h"
 #include "weight_only/weight_only.h"
 #include "wintx/wintx.h"
 

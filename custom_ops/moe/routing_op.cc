@@ -1,7 +1,7 @@
 // moe_dispatch and moe_combine.
-#include "binding/checks.h"
-#include "binding/register.h"
 #include "moe/routing.h"
+#include "op/checks.h"
+#include "op/register.h"
 
 namespace paddle_ext::moe {
 namespace {

@@ -9,9 +9,9 @@
 // has the range of fp32. fp16 scales are then rounded to bf16 in each call.
 #pragma once
 
-#include "binding/checks.h"
 #include "common/column_sum.h"
 #include "common/convert.h"
+#include "op/checks.h"
 #include "quantized_gemm/kernel.h"
 
 namespace paddle_ext::quantized_gemm {

@@ -1,6 +1,6 @@
 // Paddle's built-in rank_attention, and its gradient.
-#include "binding/builtin.h"
-#include "binding/checks.h"
+#include "builtin/override.h"
+#include "op/checks.h"
 #include "rank_attention/rank_attention.h"
 
 namespace paddle_ext::rank_attention {
@@ -8,9 +8,12 @@ namespace {
 
 using namespace builtin;
 
+void Adapt(Call& call) { call.attrs.emplace_back("allow_tf32", false); }
+
 // Paddle has freed the table by the time of the backward pass. So the gradient is upstream's, which
 // files each term by its slot: that is the true gradient for a SlotTable.
-void AdaptGradient(Call& call) {
+void AdaptGrad(Call& call) {
+  Adapt(call);
   const Arg &ranks = call["ins_rank"], &dy = call["out_grad"];
   const int max_rank = call.attr<int>("max_rank");
   Arg& table = call.inputs[1];
@@ -36,18 +39,18 @@ const Kernel kForward{
     {"x", "rank_offset", "rank_param", "max_rank", "max_size", "input_help", "out", "ins_rank"},
     kWideTypes,
     kPaddle3,
-    [](Call&) {}};
+    Adapt};
 const Kernel kBackward{"rank_attention_grad",
                        "rank_attention_backward",
                        {"x", "rank_offset", "rank_param", "input_help", "ins_rank", "out_grad",
                         "max_rank", "max_size", "rank_param_grad"},
                        kWideTypes,
                        kPaddle3,
-                       AdaptGradient,
+                       AdaptGrad,
                        {"x", "rank_offset", "rank_param"}};
 
-const bool kOffered[] = {Offer<kForward, In, In, In, int, int, Out, Out, Out>(),
-                         Offer<kBackward, In, In, In, In, In, In, int, int, Out>()};
+const bool kRegistered[] = {RegisterOverride<kForward, In, In, In, int, int, Out, Out, Out>(),
+                            RegisterOverride<kBackward, In, In, In, In, In, In, int, int, Out>()};
 
 }  // namespace
 }  // namespace paddle_ext::rank_attention

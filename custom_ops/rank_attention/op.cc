@@ -1,6 +1,6 @@
 // rank_attention, its form without the helper outputs, and their gradients.
-#include "binding/checks.h"
-#include "binding/register.h"
+#include "op/checks.h"
+#include "op/register.h"
 #include "rank_attention/rank_attention.h"
 
 namespace paddle_ext::rank_attention {

@@ -1,6 +1,6 @@
 // Paddle's built-in weight_only_linear, its gradient, and weight_dequantize.
-#include "binding/builtin.h"
-#include "binding/checks.h"
+#include "builtin/override.h"
+#include "op/checks.h"
 
 namespace paddle_ext::weight_only {
 namespace {
@@ -50,13 +50,14 @@ const Kernel kDequantize2 = Dequantize({"algo", "out_dtype"}, {"2.6.2"});
 const Kernel kDequantize30 = Dequantize({"algo", "out_dtype", "group_size"}, {"3.0.0"});
 const Kernel kDequantize31 = Dequantize({"algo", "group_size"}, {"3.2.2", "3.3.1"});
 
-const bool kOffered[] = {Offer<kForward2, In, In, MaybeIn, In, Text, int, Out>(),
-                         Offer<kForward3, In, In, MaybeIn, In, Text, int, int, Out>(),
-                         Offer<kBackward2, In, In, MaybeIn, In, In, Text, int, Out>(),
-                         Offer<kBackward3, In, In, MaybeIn, In, In, Text, int, int, Out>(),
-                         Offer<kDequantize2, In, In, Text, phi::DataType, Out>(),
-                         Offer<kDequantize30, In, In, Text, phi::DataType, int, Out>(),
-                         Offer<kDequantize31, In, In, Text, int, Out>()};
+const bool kRegistered[] = {
+    RegisterOverride<kForward2, In, In, MaybeIn, In, Text, int, Out>(),
+    RegisterOverride<kForward3, In, In, MaybeIn, In, Text, int, int, Out>(),
+    RegisterOverride<kBackward2, In, In, MaybeIn, In, In, Text, int, Out>(),
+    RegisterOverride<kBackward3, In, In, MaybeIn, In, In, Text, int, int, Out>(),
+    RegisterOverride<kDequantize2, In, In, Text, phi::DataType, Out>(),
+    RegisterOverride<kDequantize30, In, In, Text, phi::DataType, int, Out>(),
+    RegisterOverride<kDequantize31, In, In, Text, int, Out>()};
 
 }  // namespace
 }  // namespace paddle_ext::weight_only

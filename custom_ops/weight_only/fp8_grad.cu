@@ -7,6 +7,8 @@
 //   RoundWeight        a thread takes one piece (layout.h) of each of 8 channels
 //
 // The first starts in order. The other two start early, and need only the first to have finished.
+#include <cuda_fp8.h>
+
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
 #include "common/vector.cuh"
@@ -16,19 +18,15 @@ namespace paddle_ext::weight_only {
 namespace {
 
 // Eight e4m3 values, where value i is `value(i)` rounded to nearest.
+// From sm_89 on, a pair takes one instruction. For older GPUs CUDA's header emulates it.
 template <typename Value>
-DEVICE uint2 RoundEight([[maybe_unused]] Value value) {
-  uint16_t pairs[4] = {};
-#if __CUDA_ARCH__ >= 890
+DEVICE uint2 RoundEight(Value value) {
+  uint16_t pairs[4];
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;"
-        : "=h"(pairs[i])
-        : "f"(value(2 * i)), "f"(value(2 * i + 1)));
+    pairs[i] =
+        __nv_cvt_float2_to_fp8x2({value(2 * i), value(2 * i + 1)}, __NV_SATFINITE, __NV_E4M3);
   }
-#else
-  __trap();
-#endif
   return BitCast<uint2>(pairs);
 }
 

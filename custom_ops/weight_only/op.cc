@@ -23,12 +23,12 @@ int CheckGroupSize(const Call& call) {
 
 // Returns whether the weight has the layout of arch 70. All others share one; 0 stands for any.
 bool CheckArch(const Call& call) {
-  const int arch = call.attr<int>("arch");
-  for (const int known : {0, 70, 75, 80, 86, 89, 90, 92, 100, 103, 120}) {
+  const int arch = call.attr_or("arch", 0);
+  for (const int known : {0, 70, 75, 80, 86, 87, 88, 89, 90, 92, 100, 101, 103, 110, 120, 121}) {
     if (arch == known) return arch == 70;
   }
   Refuse("arch is ", arch,
-         "; it must be None, 75, 80, 86, 89, 90, 92, 100, 103 or 120 (or 70, to quantize)");
+         "; it must be None, or a GPU architecture from 75 to 121 (or 70, to quantize)");
 }
 
 using Sizes = quantized_gemm::WeightSizes;
@@ -65,7 +65,7 @@ PackedWeight WeightOf(const Call& call, const Arg& weight, const Arg& scale) {
   const auto [k, n] = CheckPacked(call, weight);
   return {scale.dtype,
           CheckBits(call),
-          call.attr<int>("group_size"),
+          call.attr_or("group_size", -1),
           false,
           k,
           n,
@@ -102,7 +102,8 @@ struct LinearWeight {
   static void RunGrad(const Call& call, const Kernel& kernel) {
     const Fp8Grad fp8{kernel.weight, kernel.m, kernel.in, kernel.out};
     const Gpu* gpu = call.device->gpu();
-    if (!call.attr<bool>("fp8_grad") || (gpu && !fp8.IsFasterOn(*gpu))) return call.Execute(kernel);
+    if (!call.attr_or("fp8_grad", false) || (gpu && !fp8.IsFasterOn(*gpu)))
+      return call.Execute(kernel);
     call.Execute(fp8);
     if (const LowRank& update = kernel.epilogue.update; update.rank > 0) {
       Gemm gemm = update.Into(kernel.dtype, kernel.m, kernel.width, kernel.out);

@@ -1,7 +1,7 @@
 // permute_features: x with its first or last axis gathered by a permutation or by its inverse.
-#include "binding/checks.h"
-#include "binding/register.h"
 #include "common/parallel.h"
+#include "op/checks.h"
+#include "op/register.h"
 #include "weight_only/permute.h"
 
 namespace paddle_ext::weight_only {

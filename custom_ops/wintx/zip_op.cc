@@ -1,6 +1,6 @@
 // winx_zip, as one op for each format, since their outputs differ.
-#include "binding/checks.h"
-#include "binding/register.h"
+#include "op/checks.h"
+#include "op/register.h"
 #include "wintx/zip.h"
 
 namespace paddle_ext::wintx {

@@ -1,7 +1,7 @@
 """Sends a call to the right form of a native op, by the right path for Paddle's mode.
 
 A form is one of an op's registered names, which stands for one set of wanted gradients (see
-custom_ops/binding/forms.cc). An eager call that records no gradient goes straight to the library.
+custom_ops/op/forms.cc). An eager call that records no gradient goes straight to the library.
 Every other call goes through Paddle's interface for custom ops.
 """
 
@@ -93,7 +93,7 @@ _find = functools.cache(_Native)
 
 
 def _form(name: str, wanted: Sequence[str], every: Sequence[str]) -> str:
-    """The registered name for one set of gradients (see custom_ops/binding/forms.cc)."""
+    """The registered name for one set of gradients (see custom_ops/op/forms.cc)."""
     return name if len(wanted) in (0, len(every)) else "_".join([name, "for", *wanted])
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -12,13 +11,17 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from paddle_ext.builder.recipe import MODULE_SOURCE, Recipe, Unit
-from paddle_ext.builder.target import SOURCES
+from paddle_ext.builder.recipe import MODULE_SOURCE, Recipe, Unit, includes, with_includes
 from paddle_ext.errors import SetupError
 
 
 def checksum(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+def job_count() -> int:
+    setting = os.environ.get("MAX_JOBS", "")
+    return int(setting) if setting.isdigit() and int(setting) else len(os.sched_getaffinity(0))
 
 
 def run(command: list[str], what: str) -> None:
@@ -30,19 +33,10 @@ def run(command: list[str], what: str) -> None:
         tqdm.write(output, file=sys.stderr)
 
 
-def _with_includes(path: Path, texts: dict[Path, str]) -> dict[Path, str]:
-    """The text of a source and of all our headers that it reaches."""
-    if path not in texts and path.is_file():
-        texts[path] = path.read_text(encoding="utf-8")
-        for name in re.findall(r'^#include "(.+)"', texts[path], re.MULTILINE):
-            _with_includes(SOURCES / name, texts)
-    return texts
-
-
 def _compile(unit: Unit, paddle_version: str, objects: Path, scratch: Path) -> Path:
-    texts = list(_with_includes(unit.source, {}).values())
-    reads_paddle = any('#include "paddle/' in text for text in texts)
-    inputs = (unit.compiler, unit.flags, texts, paddle_version if reads_paddle else None)
+    texts = list(with_includes(unit.source).values())
+    paddle = paddle_version if includes(unit.source, "paddle/") else None
+    inputs = (unit.compiler, unit.flags, texts, paddle)
     key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]
     stem = f"{unit.source.parent.name}-{unit.source.stem}-{key}"
     # An object's name ends in its own checksum, so a damaged one is passed over.
@@ -57,9 +51,7 @@ def _compile(unit: Unit, paddle_version: str, objects: Path, scratch: Path) -> P
 def compile_and_link(recipe: Recipe, objects: Path, folder: Path) -> None:
     """Leaves the two libraries in `folder`."""
     objects.mkdir(exist_ok=True)
-    setting = os.environ.get("MAX_JOBS", "")
-    jobs = int(setting) if setting.isdigit() and int(setting) else len(os.sched_getaffinity(0))
-    with ThreadPoolExecutor(jobs) as pool:
+    with ThreadPoolExecutor(job_count()) as pool:
         futures = {
             unit.source: pool.submit(_compile, unit, recipe.target.paddle, objects, folder)
             for unit in recipe.units()

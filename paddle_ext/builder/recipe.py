@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import sysconfig
 import warnings
 from dataclasses import asdict, dataclass
@@ -25,6 +26,23 @@ with warnings.catch_warnings():
 OPS_LIBRARY = "libpaddle_ext.so"
 MODULE_LIBRARY = "paddle_ext_native.so"
 MODULE_SOURCE = SOURCES / "binding/module.cc"
+
+
+def with_includes(path: Path, texts: dict[Path, str] | None = None) -> dict[Path, str]:
+    """The text of all our headers that a source reaches, and its own, in the compiler's order."""
+    texts = {} if texts is None else texts
+    if path not in texts and path.is_file():
+        text = texts[path] = path.read_text(encoding="utf-8")
+        for name in re.findall(r'^#include "(.+)"', text, re.MULTILINE):
+            with_includes(SOURCES / name, texts)
+        texts[path] = texts.pop(path)
+    return texts
+
+
+def includes(source: Path, prefix: str) -> bool:
+    """Whether the source reaches a header whose name starts with `prefix`."""
+    pattern = re.compile(f'^#include ["<]{re.escape(prefix)}', re.MULTILINE)
+    return any(map(pattern.search, with_includes(source).values()))
 
 
 @dataclass(frozen=True)
@@ -66,9 +84,13 @@ class Recipe:
         """The slowest to compile come first."""
         sources = sorted(SOURCES.glob("*/*.cu")) if self.cuda else []
         sources += sorted(SOURCES.glob("*/*.cc"))
-        return [self._unit(source) for source in sources]
+        return [self.unit(source) for source in sources]
 
-    def _unit(self, source: Path) -> Unit:
+    def unit(self, source: Path) -> Unit:
+        """The flags follow from what the source includes.
+
+        One without Paddle's headers gets none of Paddle's flags, so its object serves any Paddle.
+        """
         flags = ["-std=c++17", "-c"]
         if self.cuda and source.suffix == ".cu":
             flags += ["-O3", "-Xcompiler=-fPIC", "-Xfatbin=-compress-all", *self.cuda.includes[-1:]]
@@ -79,17 +101,17 @@ class Recipe:
             return Unit(source, self.cuda.nvcc, tuple(flags))
 
         flags += ["-fPIC", "-D_GLIBCXX_USE_CXX11_ABI=1"]
-        if source.parent.name != "binding" and not source.name.endswith("op.cc"):
+        if not includes(source, "op/"):
             # Exceptions from arithmetic are never read, and ignoring them lets selects vectorize.
             flags += ["-O3", "-Wall", "-fopenmp", "-fno-trapping-math", "-fno-math-errno"]
             flags += ["-mavx2", "-mfma"] if self.target.cpu.endswith("+avx2") else []
             return Unit(source, self.cxx, tuple(flags))
 
         flags += ["-O2", "-DPADDLE_EXT_CUDA"] if self.cuda else ["-O2"]
-        if source.parent.name == "binding":
+        if includes(source, "paddle/"):
             flags += [f"-I{folder}" for folder in self.extension.include_dirs]
             flags += self.extension.extra_compile_args
-        if self.cuda and source.name == "cuda_device.cc":
+        if self.cuda and includes(source, "cuda_runtime_api.h"):
             flags += ["-DPADDLE_WITH_CUDA", *self.cuda.includes]
             flags += [f"-DPADDLE_EXT_ARCHS={','.join(map(str, self.target.archs))}"]
         if source == MODULE_SOURCE:

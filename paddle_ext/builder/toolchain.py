@@ -19,8 +19,9 @@ from paddle_ext.errors import SetupError
 PADDLE_LIBS = Path(paddle.__file__).parent / "libs"
 
 OLDEST_CUDA = (12, 0)
-# The architectures that need a newer toolkit. From sm_90 on, layer norm uses `st.async`.
-_FIRST_CUDA_FOR = {90: (12, 1), 100: (12, 8), 101: (12, 8), 120: (12, 8)}
+# The architectures that need a newer toolkit. The fp8 gradient uses `cvt.e4m3x2` on sm_89, and
+# layer norm uses `st.async` from sm_90 on.
+_FIRST_CUDA_FOR = {89: (12, 1), 90: (12, 1), 100: (12, 8), 101: (12, 8), 120: (12, 8)}
 _FIRST_CUDA_FOR |= {103: (12, 9), 121: (12, 9), 110: (13, 0)}
 
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import paddle_ext
+from paddle_ext.builder.recipe import MODULE_SOURCE, includes
 from paddle_ext.builder.target import SOURCES
 
 PACKAGE = Path(paddle_ext.__file__).parent
@@ -109,9 +110,24 @@ def test_only_compat_uses_private_names_of_other_libraries():
     assert {"_parameters", "_C_ops"} <= private_names(ast.parse("x._parameters, y._C_ops"))[0]
 
 
-def test_only_the_binding_includes_paddle_and_the_quantized_gemm_knows_no_format():
+def test_each_folder_of_the_cpp_includes_only_those_below_it():
+    below = {
+        "common": set(),
+        "op": {"common"},
+        "quantized_gemm": {"common", "op"},
+        "binding": {"common", "op", "paddle"},
+        "builtin": {"common", "op", "paddle", "binding"},
+    }
     for path in SOURCES.glob("*/*"):
-        included = set(re.findall(r'^#include "(\w+)/', path.read_text(), re.MULTILINE))
-        assert "paddle" not in included or path.parent.name == "binding", path
-        if path.parent.name in ("common", "quantized_gemm"):
-            assert included <= {"common", "binding", path.parent.name}, path
+        own = path.parent.name
+        used = set(re.findall(r'^#include "(\w+)/', path.read_text(), re.MULTILINE)) - {own}
+        if own not in below:
+            assert not includes(path, "paddle/") and "binding" not in used, path
+        elif path != MODULE_SOURCE:
+            assert used <= below[own], path
+
+
+def test_the_code_behind_enable_names_no_family():
+    families = "|".join(path.parent.name for path in SOURCES.glob("*/builtin_op.cc"))
+    for path in SOURCES.glob("builtin/*"):
+        assert not re.search(families.replace("_", ".?"), path.read_text(), re.IGNORECASE), path

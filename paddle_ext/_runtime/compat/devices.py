@@ -33,10 +33,11 @@ def flag_reader(name: str) -> Callable[[], bool]:
 
 
 def _tf32_switch() -> Callable[[], bool]:
-    """Releases after 3.4.0 have a flag in place of the function."""
+    """Where Paddle has the flag, its GEMMs follow that, and not the older function."""
     if not paddle.is_compiled_with_cuda():
         return lambda: False
-    return getattr(core, "get_cublas_switch", None) or flag_reader("FLAGS_cublas_allow_tf32")
+    flag = "FLAGS_cublas_allow_tf32"
+    return flag_reader(flag) if flag in core.globals() else core.get_cublas_switch
 
 
 cublas_allows_tf32 = _tf32_switch()

@@ -1,13 +1,13 @@
-#include "binding/builtin_hook.h"
+#include "builtin/hook.h"
 
 #include <algorithm>
 
-#include "binding/checks.h"
 #include "binding/cuda_device.h"
 #include "binding/errors.h"
-#include "binding/launch.h"
 #include "binding/tensors.h"
-#include "binding/testing.h"
+#include "common/testing.h"
+#include "op/checks.h"
+#include "op/launch.h"
 #include "paddle/phi/core/dense_tensor.h"
 #if __has_include("paddle/phi/core/flags.h")
 #include "paddle/phi/core/flags.h"
@@ -15,7 +15,7 @@
 #include "paddle/common/flags.h"
 #endif
 
-// phi::AllowTF32Cublas(). Releases after 3.4.0 have a flag in its place.
+// phi::AllowTF32Cublas(), which the flag cublas_allow_tf32 supersedes.
 [[gnu::weak]] bool PaddleAllowsTf32() asm("_ZN3phi15AllowTF32CublasEv");
 
 namespace paddle_ext::builtin {
@@ -23,21 +23,13 @@ namespace {
 
 std::atomic<bool> is_enabled{false};
 
-// A flag that this Paddle lacks is always off.
-const bool& FlagNamed(const char* name) {
-  static const bool kOff = false;
-  const auto& flags = phi::GetExportedFlagInfoMap();
-  const auto found = flags.find(name);
-  return found == flags.end() ? kOff : *static_cast<const bool*>(found->second.value_ptr);
-}
-
 bool IsGradient(const Hook& hook) { return hook.name().find("_grad") != std::string::npos; }
 
 void Describe(const Hook& hook, const phi::DenseTensor& tensor, Arg& arg) {
   arg.shape.assign(tensor.dims().Get(), tensor.dims().Get() + Max(tensor.dims().size(), 0));
   arg.dtype = FromPaddle(tensor.dtype());
   arg.data = EmptyData();
-  const Names& shape_only = hook.offered.kernel.shape_only;
+  const Names& shape_only = hook.spec.kernel.shape_only;
   if (arg.numel() == 0 || std::count(shape_only.begin(), shape_only.end(), arg.name)) return;
   if (!tensor.initialized()) Refuse(arg.name, " has no memory; it must be an initialized tensor");
   if (!tensor.meta().is_contiguous() || tensor.layout() == phi::DataLayout::ONEDNN) {
@@ -68,7 +60,7 @@ Call CallOf(const Hook& hook, const Arguments& arguments, PaddleDevice& device) 
 }
 
 // Paddle has inferred the output's dtype and shape, and they stand. Only an output that the kernel
-// itself pads, such as rank attention's `input_help`, takes its shape from ours.
+// itself pads takes its shape from ours.
 void* Allocate(const Arg& arg, phi::DenseTensor& tensor, const phi::DeviceContext& context) {
   if (tensor.dtype() != ToPaddle(arg.dtype) && tensor.dtype() != phi::DataType::UNDEFINED) {
     Refuse("these inputs make ", arg.name, " ", FromPaddle(tensor.dtype()), " in Paddle and ",
@@ -83,7 +75,7 @@ void Launch(const Hook& hook, Call& call, const Arguments& arguments) {
   std::vector<phi::DenseTensor*> wanted = arguments.outputs;
   wanted.erase(std::remove(wanted.begin(), wanted.end(), nullptr), wanted.end());
   if (wanted.empty()) return;
-  hook.offered.kernel.adapt(call);
+  hook.spec.kernel.adapt(call);
   CheckAndLaunch(hook.op, call, [&](size_t i) {
     void* data = Allocate(call.outputs[i], *wanted[i], arguments.context);
     if (testing::poison) call.device->Fill(data, 0xFF, call.outputs[i].bytes());
@@ -92,25 +84,23 @@ void Launch(const Hook& hook, Call& call, const Arguments& arguments) {
 }
 
 // Whether the user has asked for particular kernels of Paddle's.
-bool IsReserved(const Hook& hook, bool is_layer_norm) {
-  static const bool& as_pytorch = FlagNamed("use_accuracy_compatible_kernel");
-  static const bool& as_apex = FlagNamed("use_apex_layer_norm_kernel");
-  return hook.original_works && (as_pytorch || (as_apex && is_layer_norm));
+bool IsReserved(const Hook& hook) {
+  static const bool* as_pytorch = FindFlag("use_accuracy_compatible_kernel");
+  const auto is_set = [](const bool* flag) { return flag && *flag; };
+  return hook.original_works && (is_set(as_pytorch) || is_set(hook.reserving_flag));
 }
 
-// A layer norm that Paddle would save another statistic for is left to Paddle in both directions.
-// Its forward and backward then agree, whichever of them ran while we were enabled.
 bool TryToServe(Hook& hook, const Arguments& arguments) {
-  const bool is_layer_norm = hook.name().rfind("layer_norm", 0) == 0;
-  if (IsReserved(hook, is_layer_norm)) return false;
+  if (IsReserved(hook)) return false;
   const Verdict& verdict = VerdictOn(hook, arguments.context);
   if (!verdict.taken && !hook.original_works) Refuse("paddle_ext cannot run it: ", verdict.reason);
   if (!verdict.taken) return false;
   bool is_ours = true;
   OnDevice(arguments.context, [&](PaddleDevice& device) {
     Call call = CallOf(hook, arguments, device);
-    if (is_layer_norm && hook.original_works) {
-      is_ours = PaddleSavesVariance(hook, call, arguments.context, device);
+    if (const auto probe_for = hook.spec.kernel.probe_for; probe_for && hook.original_works) {
+      const std::optional<Probe> probe = probe_for(call);
+      is_ours = !probe || Passes(*probe, hook, arguments.context, device);
     }
     if (is_ours) Launch(hook, call, arguments);
   });
@@ -122,9 +112,15 @@ bool TryToServe(Hook& hook, const Arguments& arguments) {
 
 void Arguments::Add(MaybeIn tensor) { inputs.push_back(tensor.get_ptr()); }
 
+const bool* FindFlag(const char* name) {
+  const auto& flags = phi::GetExportedFlagInfoMap();
+  const auto found = flags.find(name);
+  return found == flags.end() ? nullptr : static_cast<const bool*>(found->second.value_ptr);
+}
+
 bool AllowsTf32() {
-  static const bool& flag = FlagNamed("cublas_allow_tf32");
-  return PaddleAllowsTf32 ? PaddleAllowsTf32() : flag;
+  static const bool* flag = FindFlag("cublas_allow_tf32");
+  return flag ? *flag : PaddleAllowsTf32 && PaddleAllowsTf32();
 }
 
 void SetEnabled(bool enabled) { is_enabled = enabled; }
@@ -134,7 +130,7 @@ void* OriginalFunction(const Hook& hook) { return hook.original->GetVariadicKern
 // `OptionalInputAt` would copy a DenseTensor, whose size depends on how Paddle was built.
 Arguments ArgumentsOf(const Hook& hook, phi::KernelContext& context) {
   Arguments arguments{context.GetDeviceContext<phi::DeviceContext>()};
-  for (const Kind kind : hook.offered.kinds) {
+  for (const Kind kind : hook.spec.kinds) {
     const size_t attr = arguments.attrs.size();
     if (kind == Kind::kIn || kind == Kind::kMaybeIn) {
       const int first = context.InputRangeAt(arguments.inputs.size()).first;

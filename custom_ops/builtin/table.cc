@@ -1,9 +1,9 @@
 // Puts hooks in `phi::KernelFactory`'s table, where Paddle's signature is one that we know.
 #include <algorithm>
 
-#include "binding/builtin_hook.h"
-#include "binding/registry.h"
 #include "binding/tensors.h"
+#include "builtin/hook.h"
+#include "op/registry.h"
 #include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/dense_tensor.h"
 
@@ -33,7 +33,7 @@ std::optional<phi::Kernel> FindOriginal(const std::string& name, const phi::Kern
 }
 
 // What Paddle's own registration would declare. A later output may be wider than the key's dtype.
-phi::KernelArgsDef Declare(const Offered& offered, const phi::KernelKey& key) {
+phi::KernelArgsDef Declare(const Override& spec, const phi::KernelKey& key) {
   using Type = phi::AttributeType;
   static const std::map<Kind, Type> kAttributes = {
       {Kind::kBool, Type::BOOL},         {Kind::kInt, Type::INT32},   {Kind::kFloat, Type::FLOAT32},
@@ -41,7 +41,7 @@ phi::KernelArgsDef Declare(const Offered& offered, const phi::KernelKey& key) {
       {Kind::kDataType, Type::DATA_TYPE}};
   constexpr auto kLayout = phi::DataLayout::NCHW;
   phi::KernelArgsDef declared;
-  for (const Kind kind : offered.kinds) {
+  for (const Kind kind : spec.kinds) {
     if (kind == Kind::kIn || kind == Kind::kMaybeIn) {
       declared.AppendInput(key.backend(), kLayout, key.dtype(),
                            kind == Kind::kIn ? typeid(In) : typeid(MaybeIn));
@@ -56,15 +56,16 @@ phi::KernelArgsDef Declare(const Offered& offered, const phi::KernelKey& key) {
 }
 
 // Nothing else checks the type of a kernel's function: with a wrong one, eager mode reads garbage.
-bool HasSignature(const phi::Kernel& original, const Offered& offered) {
-  const phi::KernelArgsDef &theirs = original.args_def(), ours = Declare(offered, {});
+bool HasSignature(const phi::Kernel& original, const Override& spec) {
+  const phi::KernelArgsDef &theirs = original.args_def(), declared = Declare(spec, {});
   const auto same = [](const auto& a, const auto& b) {
     return std::equal(a.begin(), a.end(), b.begin(), b.end(),
                       [](const auto& x, const auto& y) { return x.type_index == y.type_index; });
   };
-  return original.GetVariadicKernelFn<void*>() && same(theirs.input_defs(), ours.input_defs()) &&
-         same(theirs.attribute_defs(), ours.attribute_defs()) &&
-         same(theirs.output_defs(), ours.output_defs());
+  return original.GetVariadicKernelFn<void*>() &&
+         same(theirs.input_defs(), declared.input_defs()) &&
+         same(theirs.attribute_defs(), declared.attribute_defs()) &&
+         same(theirs.output_defs(), declared.output_defs());
 }
 
 bool IsTested(const Kernel& kernel, const Installation& installation) {
@@ -73,23 +74,23 @@ bool IsTested(const Kernel& kernel, const Installation& installation) {
 
 // All of Paddle's kernels of this name, on either device, must have the signature. Where it has
 // none, only the release tells us how the op calls its kernel.
-bool Fits(const Offered& offered, const Installation& installation, bool& any_original) {
+bool Fits(const Override& spec, const Installation& installation, bool& any_original) {
   for (const bool on_gpu : {false, true}) {
-    for (const Dtype dtype : offered.kernel.dtypes) {
-      const auto original = FindOriginal(offered.kernel.name, KeyOf(on_gpu, dtype));
+    for (const Dtype dtype : spec.kernel.dtypes) {
+      const auto original = FindOriginal(spec.kernel.name, KeyOf(on_gpu, dtype));
       any_original |= original.has_value();
-      if (original && !HasSignature(*original, offered)) return false;
+      if (original && !HasSignature(*original, spec)) return false;
     }
   }
-  return any_original || IsTested(offered.kernel, installation);
+  return any_original || IsTested(spec.kernel, installation);
 }
 
-Op OpOf(const Offered& offered) {
-  const Op& ours = *FindOp(offered.kernel.op);
-  Op op{offered.kernel.name, {}, {}, {}, ours.steps, ours.vocabulary};
-  for (size_t i = 0; i < offered.kinds.size(); ++i) {
-    const Kind kind = offered.kinds[i];
-    const std::string& name = offered.kernel.arguments.at(i);
+Op OpOf(const Override& spec) {
+  const Op& own = *FindOp(spec.kernel.op);
+  Op op{spec.kernel.name, {}, {}, {}, own.steps, own.vocabulary};
+  for (size_t i = 0; i < spec.kinds.size(); ++i) {
+    const Kind kind = spec.kinds[i];
+    const std::string& name = spec.kernel.arguments.at(i);
     if (kind == Kind::kIn || kind == Kind::kMaybeIn) {
       op.inputs.push_back({name, kind == Kind::kMaybeIn});
     } else if (kind == Kind::kOut) {
@@ -108,15 +109,14 @@ void PutInTable(Hook& hook, const Slot& slot) {
   };
   const phi::KernelKey key = KeyOf(hook.on_gpu, hook.dtype);
   phi::Kernel entry(for_executors, slot.function);
-  *entry.mutable_args_def() =
-      hook.original ? hook.original->args_def() : Declare(hook.offered, key);
+  *entry.mutable_args_def() = hook.original ? hook.original->args_def() : Declare(hook.spec, key);
   if (hook.original) entry.get_kerneltype_forvar_fn_ = hook.original->get_kerneltype_forvar_fn_;
   phi::KernelFactory::Instance().kernels()[hook.name()][key] = entry;
 }
 
 // The CPU's trial is held at once. A GPU's waits for its first call, as we must not choose a GPU.
-void AddHook(Offered& offered, bool on_gpu, Dtype dtype, const Installation& installation) {
-  const Kernel& kernel = offered.kernel;
+void AddHook(Override& spec, bool on_gpu, Dtype dtype, const Installation& installation) {
+  const Kernel& kernel = spec.kernel;
   if (FindHook(kernel.name, on_gpu, dtype)) return;
   const auto original = FindOriginal(kernel.name, KeyOf(on_gpu, dtype));
   const bool is_tested = IsTested(kernel, installation);
@@ -126,24 +126,24 @@ void AddHook(Offered& offered, bool on_gpu, Dtype dtype, const Installation& ins
         {kernel.name, on_gpu ? "gpu" : "cpu", dtype, false,
          "Paddle has no kernel to compare with, and its release is untested"});
   }
-  Hook& hook = *Hooks().emplace_back(new Hook{offered, dtype, on_gpu, is_tested,
+  Hook& hook = *Hooks().emplace_back(new Hook{spec, dtype, on_gpu, is_tested,
                                               installation.make_samples(kernel, dtype, is_tested),
-                                              original, works, OpOf(offered)});
+                                              original, works, OpOf(spec)});
   if (!on_gpu) {
     const auto* context = paddle::experimental::DeviceContextPool::Instance().Get(phi::CPUPlace());
     if (!VerdictOn(hook, *context).taken) return;
   }
-  PutInTable(hook, offered.unused_slots.back());
-  offered.unused_slots.pop_back();
+  PutInTable(hook, spec.unused_slots.back());
+  spec.unused_slots.pop_back();
 }
 
 void InstallKernel(const std::string& name, const Installation& installation) {
-  Offered *named = nullptr, *fitting = nullptr;
+  Override *named = nullptr, *fitting = nullptr;
   bool any_original = false;
-  for (Offered& offered : AllOffered()) {
-    if (offered.kernel.name != name) continue;
-    named = &offered;
-    if (Fits(offered, installation, any_original)) fitting = &offered;
+  for (Override& spec : AllOverrides()) {
+    if (spec.kernel.name != name) continue;
+    named = &spec;
+    if (Fits(spec, installation, any_original)) fitting = &spec;
   }
   const char* reason = any_original ? "its signature in this Paddle is not one that we know"
                                     : "this Paddle has no such kernel, and no tested place for one";
@@ -158,9 +158,9 @@ void InstallKernel(const std::string& name, const Installation& installation) {
 
 }  // namespace
 
-std::vector<Offered>& AllOffered() {
-  static auto& offered = *new std::vector<Offered>;
-  return offered;
+std::vector<Override>& AllOverrides() {
+  static auto& overrides = *new std::vector<Override>;
+  return overrides;
 }
 
 Hook* FindHook(const std::string& name, bool on_gpu, Dtype dtype) {
@@ -194,7 +194,7 @@ std::vector<Outcome> Outcomes() {
 
 std::map<std::string, int64_t> CallCounts() {
   std::map<std::string, int64_t> counts;
-  for (const Offered& offered : AllOffered()) counts[offered.kernel.name] = 0;
+  for (const Override& spec : AllOverrides()) counts[spec.kernel.name] = 0;
   for (const Hook* hook : Hooks()) counts[hook->name()] += hook->calls;
   return counts;
 }

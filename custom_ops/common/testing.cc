@@ -1,4 +1,4 @@
-#include "binding/testing.h"
+#include "common/testing.h"
 
 namespace paddle_ext::testing {
 

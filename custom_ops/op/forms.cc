@@ -4,7 +4,7 @@
 // and exported models hold these names.
 #include <algorithm>
 
-#include "binding/registry.h"
+#include "op/registry.h"
 
 namespace paddle_ext::registration {
 namespace {
@@ -32,10 +32,11 @@ void ForEachForm(const std::string& name, const Names& all, Body body) {
 
 // In a gradient op, Paddle finds the gradient of `t` under the name t@GRAD.
 Op WithPaddleNames(Op op, const Op& forward) {
-  const Names inputs = PaddleInputNames(forward);
   const auto rename = [&](std::string& name) {
-    const std::string of = WithoutGrad(name), optional = of + "@OPTIONAL";
-    if (of != name) name = (Has(inputs, optional) ? optional : of) + "@GRAD";
+    const std::string of = WithoutGrad(name);
+    const auto is_optional = [&](const Input& input) { return input.name == of && input.optional; };
+    const bool optional = std::any_of(forward.inputs.begin(), forward.inputs.end(), is_optional);
+    if (of != name) name = of + (optional ? "@OPTIONAL@GRAD" : "@GRAD");
   };
   for (Input& input : op.inputs) {
     // Paddle 3 cannot find an optional gradient, though eager mode leaves out an unused one.

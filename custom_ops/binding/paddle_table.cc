@@ -1,8 +1,4 @@
-#include "binding/registry.h"
-
-#include <algorithm>
-#include <deque>
-#include <map>
+#include "binding/paddle_table.h"
 
 #include "paddle/phi/api/ext/op_meta_info.h"
 
@@ -10,18 +6,6 @@ namespace paddle_ext {
 namespace {
 
 constexpr char kFastDeployPrefix[] = "static_op_";
-
-struct Entry {
-  std::string name;
-  int order;
-  Op op, declared;
-  registration::Slot slot;
-};
-
-std::deque<Entry>& Entries() {
-  static std::deque<Entry> entries;
-  return entries;
-}
 
 // Ops move between tables as nodes, which keeps Paddle's pointers to them valid. No table is ever
 // destroyed, because the size of an OpMetaInfo depends on how Paddle was built.
@@ -74,29 +58,9 @@ void DescribeAllOrders(const std::string& full_name) {
   }
 }
 
-// Adds the op's names to the vocabulary of its file. The op must never move afterwards.
-void ShareVocabulary(Op& op, const char* file) {
-  static std::map<std::string, Vocabulary> by_file;
-  Vocabulary& names = by_file[file];
-  const auto add = [&](std::string_view name) {
-    if (!std::count(names.begin(), names.end(), name)) names.push_back(name);
-  };
-  for (const Input& input : op.inputs) add(input.name);
-  for (const Attr& attr : op.attrs) add(attr.name);
-  for (const std::string& output : op.outputs) add(output);
-  op.vocabulary = &names;
-}
-
 }  // namespace
 
-void AddToTable(registration::Site& site, const std::string& name, int order, const Op& op,
-                const Op& declared) {
-  Entry& entry = Entries().emplace_back(Entry{name, order, op, declared, site.slots.back()});
-  site.slots.pop_back();
-  ShareVocabulary(entry.op, site.file);
-  *entry.slot.op = &entry.op;
-  Describe(std::string(kOpPrefix) + name, entry);
-}
+void DeclareToPaddle(const Entry& entry) { Describe(std::string(kOpPrefix) + entry.name, entry); }
 
 std::vector<std::string> AddFastDeployNames() {
   std::vector<std::string> added;
@@ -135,21 +99,6 @@ void Release(const std::vector<std::string>& names, const std::function<void()>&
     DescribeAllOrders(name);
   }
   load();
-}
-
-const Op* FindOp(std::string_view name) {
-  for (const Entry& entry : Entries()) {
-    if (entry.order == 0 && entry.name == name) return &entry.op;
-  }
-  return nullptr;
-}
-
-std::vector<std::string> OpNames() {
-  std::vector<std::string> names;
-  for (const Entry& entry : Entries()) {
-    if (entry.order == 0) names.push_back(entry.name);
-  }
-  return names;
 }
 
 std::vector<std::string> PaddleInputNames(const Op& op) {

@@ -8,7 +8,7 @@
 #include <array>
 #include <utility>
 
-#include "binding/op.h"
+#include "op/op.h"
 
 namespace paddle {
 class any;
@@ -34,7 +34,7 @@ using Anys = std::vector<paddle::any>;
 using Shapes = std::vector<Shape>;
 using Types = std::vector<phi::DataType>;
 
-// What the callbacks do, in callbacks.cc.
+// What the callbacks do, in binding/callbacks.cc.
 void RunKernel(const Op& op, paddle::CustomOpKernelContext* context);
 Shapes InferShapes(const Op& op, const Shapes& shapes, const Anys& attrs);
 Types InferDtypes(const Op& op, const Types& types, const Anys& attrs);

@@ -1,15 +1,16 @@
-// How a family offers its kernels for one of Paddle's built-in ops, which `paddle_ext.enable()`
-// then takes over. The rest of the mechanism is in builtin_hook.h.
+// How a family overrides the kernel of one of Paddle's built-in ops, which `paddle_ext.enable()`
+// then takes over. The rest of the mechanism is in hook.h.
 //
 // Paddle's eager mode calls a kernel through a bare function pointer, which it casts to the
 // kernel's signature. So each entry that we put in Paddle's table needs a function of its own, with
-// exactly that signature. `Offer` makes one for each device type and float dtype.
+// exactly that signature. `RegisterOverride` makes one for each device type and float dtype.
 #pragma once
 
-#include <array>
+#include <map>
+#include <optional>
 #include <utility>
 
-#include "binding/op.h"
+#include "op/op.h"
 
 namespace paddle {
 template <typename T>
@@ -33,6 +34,30 @@ using Out = phi::DenseTensor*;
 
 using Names = std::vector<std::string>;
 
+struct HostTensor {
+  Shape shape;
+  Dtype dtype;
+  std::string bytes;
+};
+
+using HostTensors = std::map<std::string, HostTensor>;
+
+// A small call, by argument name. An input that is not listed is absent. In a trial, the outputs
+// hold the float64 reference's results, rounded.
+struct Sample {
+  HostTensors tensors;
+  std::map<std::string, AttrValue> attrs;
+};
+
+// A test of one of Paddle's kernels, for an op whose meaning there depends on its arguments. It
+// runs once for each device, dtype and key, and we serve a call only if the test passes.
+struct Probe {
+  const char* kernel;
+  std::vector<int64_t> key;
+  std::function<Sample()> make_sample;
+  bool (*passes)(const HostTensors& outputs);
+};
+
 // One signature of a built-in kernel. Paddle's releases may have several under one name.
 struct Kernel {
   std::string name;
@@ -42,12 +67,14 @@ struct Kernel {
   Names tested_on;       // The releases of Paddle on which our tests have called this signature.
   void (*adapt)(Call&);  // Turns Paddle's arguments into the op's. It may refuse them.
   Names shape_only;      // The inputs whose data Paddle may have freed.
+  const char* reserving_flag = "";  // A flag with which a user asks for Paddle's own kernel.
+  std::optional<Probe> (*probe_for)(const Call&) = nullptr;
 };
 
 // The value of Paddle's own switch for its GEMMs.
 bool AllowsTf32();
 
-// What follows is the machinery of `Offer`.
+// What follows is the machinery of `RegisterOverride`.
 
 enum class Kind { kIn, kMaybeIn, kBool, kInt, kFloat, kDouble, kText, kSizes, kDataType, kOut };
 
@@ -111,24 +138,25 @@ Slot MakeSlot() {
   return {&hook, reinterpret_cast<void*>(function)};
 }
 
-struct Offered {
+struct Override {
   const Kernel& kernel;
   std::vector<Kind> kinds;
   std::vector<Slot> unused_slots;
 };
 
-std::vector<Offered>& AllOffered();
+std::vector<Override>& AllOverrides();
 
 template <const Kernel& kKernel, typename... Args, size_t... kIndex>
-void OfferWithSlots(std::index_sequence<kIndex...>) {
-  AllOffered().push_back({kKernel, {kKindOf<Args>...}, {MakeSlot<kKernel, kIndex, Args...>()...}});
+void RegisterWithSlots(std::index_sequence<kIndex...>) {
+  AllOverrides().push_back(
+      {kKernel, {kKindOf<Args>...}, {MakeSlot<kKernel, kIndex, Args...>()...}});
 }
 
 // `Args` are the types of the kernel's arguments after the device context. Returns true, so that it
 // can initialize a static.
 template <const Kernel& kKernel, typename... Args>
-bool Offer() {
-  OfferWithSlots<kKernel, Args...>(std::make_index_sequence<2 * 4>());
+bool RegisterOverride() {
+  RegisterWithSlots<kKernel, Args...>(std::make_index_sequence<2 * 4>());
   return true;
 }
 

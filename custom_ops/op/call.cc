@@ -1,6 +1,6 @@
 #include <stdexcept>
 
-#include "binding/op.h"
+#include "op/op.h"
 
 namespace paddle_ext {
 
@@ -47,6 +47,12 @@ const AttrValue* Call::FindAttr(std::string_view name) const {
   }
   CheckKnown(name);
   return nullptr;
+}
+
+const AttrValue& Call::AttrNamed(std::string_view name) const {
+  if (const AttrValue* value = FindAttr(name)) return *value;
+  throw std::logic_error("the op's code asks for the attribute '" + std::string(name) +
+                         "', which this op does not declare");
 }
 
 Arg* Call::FindOutput(std::string_view name) {

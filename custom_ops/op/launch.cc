@@ -1,6 +1,6 @@
-#include "binding/launch.h"
+#include "op/launch.h"
 
-#include "binding/checks.h"
+#include "op/checks.h"
 
 namespace paddle_ext {
 namespace {

@@ -6,17 +6,15 @@
 #include <cmath>
 #include <tuple>
 
-#include "binding/builtin_hook.h"
-#include "binding/checks.h"
 #include "binding/errors.h"
 #include "binding/tensors.h"
+#include "builtin/hook.h"
 #include "common/convert.h"
+#include "op/checks.h"
 #include "paddle/phi/core/dense_tensor.h"
 
 namespace paddle_ext::builtin {
 namespace {
-
-using Results = std::map<std::string, HostTensor>;
 
 // Each output starts as these bytes, which are NaN in every float dtype.
 constexpr char kUnwritten = '\xFF';
@@ -32,13 +30,13 @@ phi::Attribute AttributeOf(Kind kind, const AttrValue& value) {
 }
 
 // Calls `kernel` as an executor would.
-Results Run(const Hook& hook, const Sample& sample, const phi::DeviceContext& context,
-            PaddleDevice& device, const std::function<void(phi::KernelContext&)>& kernel) {
+HostTensors Run(const Hook& hook, const Sample& sample, const phi::DeviceContext& context,
+                PaddleDevice& device, const std::function<void(phi::KernelContext&)>& kernel) {
   phi::KernelContext call(const_cast<phi::DeviceContext*>(&context));
   std::map<std::string, paddle::Tensor> inputs, outputs;
-  for (size_t i = 0; i < hook.offered.kinds.size(); ++i) {
-    const Kind kind = hook.offered.kinds[i];
-    const std::string& name = hook.offered.kernel.arguments[i];
+  for (size_t i = 0; i < hook.spec.kinds.size(); ++i) {
+    const Kind kind = hook.spec.kinds[i];
+    const std::string& name = hook.spec.kernel.arguments[i];
     if (kind == Kind::kMaybeIn && !sample.tensors.count(name)) {
       call.EmplaceBackInput(nullptr);
     } else if (kind == Kind::kIn || kind == Kind::kMaybeIn) {
@@ -56,7 +54,7 @@ Results Run(const Hook& hook, const Sample& sample, const phi::DeviceContext& co
     }
   }
   kernel(call);
-  Results results;
+  HostTensors results;
   for (const auto& [name, tensor] : outputs) {
     HostTensor& host = results[name] = {tensor.shape(), FromPaddle(tensor.dtype())};
     host.bytes.resize(tensor.numel() * SizeOf(host.dtype));
@@ -65,23 +63,27 @@ Results Run(const Hook& hook, const Sample& sample, const phi::DeviceContext& co
   return results;
 }
 
-bool IsFilledWith(char byte, const HostTensor& tensor) {
-  return tensor.bytes.find_first_not_of(byte) == std::string::npos;
-}
-
-// Gives nothing if the original is a stub, or leaves its outputs as they were.
-std::optional<Results> RunOriginal(const Hook& hook, const Sample& sample,
-                                   const phi::DeviceContext& context, PaddleDevice& device) {
+// A stub throws the first error. Paddle's CUTLASS GEMMs throw the second on a GPU that their
+// dispatch does not list, such as sm_103 and sm_120.
+bool MeansNoKernel(const std::exception& error) {
   using namespace common::enforce;
   using namespace phi::enforce;
+  const auto* enforced = dynamic_cast<const EnforceNotMet*>(&error);
+  return (enforced && enforced->code() == decltype(enforced->code())::UNIMPLEMENTED) ||
+         std::strstr(error.what(), "Arch unsupported");
+}
+
+// Gives nothing if the original has no kernel for this device, or leaves its outputs as they were.
+std::optional<HostTensors> RunOriginal(const Hook& hook, const Sample& sample,
+                                       const phi::DeviceContext& context, PaddleDevice& device) {
   try {
-    const Results results =
+    const HostTensors results =
         Run(hook, sample, context, device, [&](auto& call) { (*hook.original)(&call); });
     for (const auto& [name, tensor] : results) {
-      if (!IsFilledWith(kUnwritten, tensor)) return results;
+      if (tensor.bytes.find_first_not_of(kUnwritten) != std::string::npos) return results;
     }
-  } catch (const EnforceNotMet& error) {
-    if (error.code() != decltype(error.code())::UNIMPLEMENTED) throw;
+  } catch (const std::exception& error) {
+    if (!MeansNoKernel(error)) throw;
   }
   return std::nullopt;
 }
@@ -100,7 +102,7 @@ double ToleranceOf(Dtype dtype) {
 }
 
 // The name of the first of our results that differs from its counterpart, or nothing.
-std::optional<std::string> FirstDifference(const Results& ours, const Results& others,
+std::optional<std::string> FirstDifference(const HostTensors& ours, const HostTensors& others,
                                            double tolerance) {
   for (const auto& [name, result] : ours) {
     const HostTensor& other = others.at(name);
@@ -118,41 +120,21 @@ std::optional<std::string> FirstDifference(const Results& ours, const Results& o
 Verdict Try(Hook& hook, const phi::DeviceContext& context, PaddleDevice& device) {
   const double tolerance = ToleranceOf(hook.dtype);
   for (const Sample& sample : hook.samples) {
-    std::optional<Results> theirs;
+    std::optional<HostTensors> theirs;
     if (hook.original_works) theirs = RunOriginal(hook, sample, context, device);
     if (!theirs) hook.original_works = false;
     if (!theirs && !hook.is_tested) {
       return {false, "Paddle's kernel does not run, and this release of Paddle is untested"};
     }
-    const Results ours = Run(hook, sample, context, device,
-                             [&](auto& call) { RunOurs(hook, ArgumentsOf(hook, call), device); });
+    const HostTensors ours = Run(hook, sample, context, device, [&](auto& call) {
+      RunOurs(hook, ArgumentsOf(hook, call), device);
+    });
     if (const auto name = FirstDifference(ours, theirs ? *theirs : sample.tensors, tolerance)) {
       return {false, "our " + *name + " differs from " + (theirs ? "Paddle's" : "float64")};
     }
   }
   return {true, hook.original_works ? "it agrees with Paddle's kernel"
                                     : "Paddle has no working kernel, and ours agrees with float64"};
-}
-
-HostTensor Zeros(Shape shape, Dtype dtype) {
-  const Arg arg{{}, true, shape, dtype};
-  return {shape, dtype, std::string(arg.bytes(), 0)};
-}
-
-// Rows of zeros have a variance of zero, and an inverse standard deviation that is not.
-bool ProbeVariance(const Hook& forward, const Call& call, int64_t width,
-                   const phi::DeviceContext& context, PaddleDevice& device) try {
-  const HostTensor rows = Zeros({2, width}, forward.dtype);
-  const HostTensor statistic = Zeros({2}, AccumulatorOf(forward.dtype));
-  Sample sample{{{"x", rows}, {"out", rows}, {"mean", statistic}, {"variance", statistic}},
-                {{"epsilon", 1e-5}, {"begin_norm_axis", 1}}};
-  for (const char* name : {"scale", "bias"}) {
-    if (call[name]) sample.tensors[name] = Zeros({width}, call[name].dtype);
-  }
-  const std::optional<Results> results = RunOriginal(forward, sample, context, device);
-  return results && IsFilledWith(0, results->at("variance"));
-} catch (const std::exception&) {
-  return false;
 }
 
 }  // namespace
@@ -174,24 +156,23 @@ const Verdict& VerdictOn(Hook& hook, const phi::DeviceContext& context) {
   return hook.verdicts.count(index) ? hook.verdicts[index] : kNotYet;
 }
 
-// Paddle's rule has changed between releases, so we ask its forward, once for each kind of call.
-bool PaddleSavesVariance(const Hook& hook, const Call& call, const phi::DeviceContext& context,
-                         PaddleDevice& device) {
-  const Arg &x = call["x"], &scale = call["scale"], &bias = call["bias"];
-  const int axis = call.attr<int>("begin_norm_axis");
-  if (axis < 1 || axis >= x.rank()) return false;
-  if (x.numel() == 0) return true;
-  const int64_t width = x.Count(axis, x.rank());
+bool Passes(const Probe& probe, const Hook& hook, const phi::DeviceContext& context,
+            PaddleDevice& device) {
   const int index = hook.on_gpu ? context.GetPlace().GetDeviceId() : -1;
-  const std::tuple key{index, hook.dtype, scale.dtype, bias.dtype, width};
-
+  const std::tuple key{std::string_view(probe.kernel), index, hook.dtype, probe.key};
   static std::map<std::remove_const_t<decltype(key)>, bool> answers;
   const std::lock_guard lock(trial_mutex);
   if (const auto found = answers.find(key); found != answers.end()) return found->second;
   if (device.IsCapturing()) return false;
-  Hook* forward = FindHook("layer_norm", hook.on_gpu, hook.dtype);
-  return answers[key] = forward && VerdictOn(*forward, context).taken && forward->original_works &&
-                        ProbeVariance(*forward, call, width, context, device);
+  bool& passes = answers[key] = false;
+  Hook* probed = FindHook(probe.kernel, hook.on_gpu, hook.dtype);
+  if (!probed || !VerdictOn(*probed, context).taken || !probed->original_works) return false;
+  try {
+    const auto outputs = RunOriginal(*probed, probe.make_sample(), context, device);
+    return passes = outputs && probe.passes(*outputs);
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 }  // namespace paddle_ext::builtin

@@ -2,7 +2,7 @@
 // outputs, or where the stream comes from, so any kind of caller can share it.
 #pragma once
 
-#include "binding/op.h"
+#include "op/op.h"
 
 namespace paddle_ext {
 

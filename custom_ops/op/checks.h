@@ -6,7 +6,7 @@
 #include <sstream>
 #include <stdexcept>
 
-#include "binding/op.h"
+#include "op/op.h"
 
 namespace paddle_ext {
 

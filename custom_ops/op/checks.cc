@@ -1,4 +1,4 @@
-#include "binding/checks.h"
+#include "op/checks.h"
 
 #include <algorithm>
 

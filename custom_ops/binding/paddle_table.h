@@ -1,17 +1,11 @@
 // Our ops in Paddle's table of custom ops.
 #pragma once
 
-#include "binding/register.h"
+#include "op/registry.h"
 
 namespace paddle_ext {
 
 inline constexpr std::string_view kOpPrefix = "static_op_paddle_ext_";
-
-// Adds an op to Paddle's table, with the next of the site's slots. `order` is 0 for the op `name`
-// itself, 1 for its gradient and 2 for its second derivative. `declared` is `op` with Paddle's
-// names for the inputs and outputs.
-void AddToTable(registration::Site& site, const std::string& name, int order, const Op& op,
-                const Op& declared);
 
 // Adds FastDeploy's exact names for the two ops that it has, and returns those that no other
 // library had taken. The C function is for a C++ predictor to look up.
@@ -23,10 +17,6 @@ extern "C" void paddle_ext_add_fastdeploy_names();
 // some back, and calls `load`, which is Paddle's loader for this library.
 void Withhold();
 void Release(const std::vector<std::string>& names, const std::function<void()>& load);
-
-// The op of order 0 with this name, less the prefix; or null.
-const Op* FindOp(std::string_view name);
-std::vector<std::string> OpNames();
 
 // The names by which Paddle knows the inputs and attributes of an op of order 0.
 std::vector<std::string> PaddleInputNames(const Op& op);

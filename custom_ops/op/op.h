@@ -58,8 +58,8 @@ using Vocabulary = std::vector<std::string_view>;
 // The arguments of one call of an op.
 //
 // The ops of a file share their code, so that code may ask for a name that only another of them
-// has. Such a tensor is absent, and such an attribute is zero. A name that none of them has is a
-// mistake in our code, and throws std::logic_error.
+// has. Such a tensor is absent, and such an attribute must be read with `attr_or`. Any other name
+// is a mistake in our code, and throws std::logic_error.
 struct Call {
   const Vocabulary* vocabulary;
   std::vector<Arg> inputs, outputs;
@@ -70,8 +70,12 @@ struct Call {
   bool has_attr(std::string_view name) const { return FindAttr(name); }
   template <typename T>
   T attr(std::string_view name) const {
+    return std::get<T>(AttrNamed(name));
+  }
+  template <typename T>
+  T attr_or(std::string_view name, T absent) const {
     const AttrValue* value = FindAttr(name);
-    return value ? std::get<T>(*value) : T{};
+    return value ? std::get<T>(*value) : absent;
   }
 
   void SetShape(std::string_view output, const Shape& shape);
@@ -98,6 +102,7 @@ struct Call {
 
  private:
   const AttrValue* FindAttr(std::string_view name) const;
+  const AttrValue& AttrNamed(std::string_view name) const;
   Arg* FindOutput(std::string_view name);
   void CheckKnown(std::string_view name) const;
 };

@@ -1,25 +1,9 @@
 // What Python sees of the built-in kernels: putting ours in Paddle's table, and switching them.
 #pragma once
 
-#include <map>
-#include <optional>
-
-#include "binding/builtin.h"
+#include "builtin/override.h"
 
 namespace paddle_ext::builtin {
-
-struct HostTensor {
-  Shape shape;
-  Dtype dtype;
-  std::string bytes;
-};
-
-// A small call, by argument name. The outputs hold the float64 reference's results, rounded. An
-// input that is not listed is absent.
-struct Sample {
-  std::map<std::string, HostTensor> tensors;
-  std::map<std::string, AttrValue> attrs;
-};
 
 struct Installation {
   std::string paddle_version;
