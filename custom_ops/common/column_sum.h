@@ -15,10 +15,10 @@ struct ColumnSum {
   bool accumulate = false;  // Adds to what out holds.
 };
 
-// A thread block sums one slab of rows, over a tile of columns that is `lanes` vectors wide.
+// A thread block sums one split of the rows, over a tile of columns that is `lanes` vectors wide.
 struct ColumnSumPlan {
   int lanes;
-  int64_t tiles, slabs, workspace_bytes;
+  int64_t tiles, splits, workspace_bytes;
 };
 
 inline constexpr int kColumnSumThreads = 512;
@@ -31,10 +31,10 @@ inline ColumnSumPlan Plan(const ColumnSum& sum, const Gpu& gpu) {
   const bool is_short = sum.rows <= 1024;
   const int lanes = Min(NextPowerOfTwo(accesses), is_short ? 4 : kWarp);
   const int64_t tiles = Max(CeilDiv(accesses, lanes), 1);
-  const int64_t useful_slabs = is_short ? 1 : CeilDiv(sum.rows, 4 * kColumnSumThreads / lanes);
-  const int64_t slabs = Clamp(2 * gpu.sm_count / tiles, 1, useful_slabs);
-  return {lanes, tiles, slabs,
-          slabs > 1 ? slabs * sum.width * SizeOf(AccumulatorOf(sum.dtype)) : 0};
+  const int64_t useful_splits = is_short ? 1 : CeilDiv(sum.rows, 4 * kColumnSumThreads / lanes);
+  const int64_t splits = Clamp(2 * gpu.sm_count / tiles, 1, useful_splits);
+  return {lanes, tiles, splits,
+          splits > 1 ? splits * sum.width * SizeOf(AccumulatorOf(sum.dtype)) : 0};
 }
 
 inline const KernelName kColumnSumKernel{"column sum"};

@@ -92,16 +92,15 @@ Kernel LayerNormKernel(std::string name, Names arguments, Names tested_on) {
 
 const Names kForward = {"x",   "scale", "bias",    "epsilon", "begin_norm_axis",
                         "out", "mean",  "variance"};
-const Names kBackward = {"x",        "scale",      "bias",     "mean",
-                         "variance", "out_grad",   "epsilon",  "begin_norm_axis",
-                         "x_grad",   "scale_grad", "bias_grad"};
+const Names kGrad = {"x",       "scale",           "bias",   "mean",       "variance", "out_grad",
+                     "epsilon", "begin_norm_axis", "x_grad", "scale_grad", "bias_grad"};
 const Names kAll = {"2.6.2", "3.0.0", "3.2.2", "3.3.1"};
 
 // After 3.3.1, epsilon is a double.
 const Kernel kLayerNorm = LayerNormKernel("layer_norm", kForward, kAll);
-const Kernel kLayerNormGrad = LayerNormKernel("layer_norm_grad", kBackward, kAll);
+const Kernel kLayerNormGrad = LayerNormKernel("layer_norm_grad", kGrad, kAll);
 const Kernel kLaterLayerNorm = LayerNormKernel("layer_norm", kForward, {});
-const Kernel kLaterLayerNormGrad = LayerNormKernel("layer_norm_grad", kBackward, {});
+const Kernel kLaterLayerNormGrad = LayerNormKernel("layer_norm_grad", kGrad, {});
 
 // Before 3.3, `rms_norm` is another op, with a residual and quantization.
 const Kernel kRmsNorm =

@@ -1,5 +1,5 @@
-// Layer norm on the CPU. Threads share out the rows. The parameter gradients are summed in slabs of
-// rows that depend on the shape alone, so the thread count changes no bit.
+// Layer norm on the CPU. Threads share out the rows. The parameter gradients are summed in splits
+// of rows that depend on the shape alone, so the thread count changes no bit.
 #include <cmath>
 #include <vector>
 
@@ -70,9 +70,9 @@ void Forward(const LayerNorm& norm) {
   });
 }
 
-// `sums` is the slab's [2, width] of scale and bias sums, or null.
+// `sums` is the split's [2, width] of scale and bias sums, or null.
 template <typename T>
-void BackwardRow(const LayerNormGrad& norm, const Acc<T>* scale, int64_t row, Acc<T>* sums) {
+void GradRow(const LayerNormGrad& norm, const Acc<T>* scale, int64_t row, Acc<T>* sums) {
   using A = Acc<T>;
   const int64_t width = norm.width;
   const T *x = RowOf<T>(norm.x, norm, row), *dy = RowOf<T>(norm.out_grad, norm, row);
@@ -103,20 +103,20 @@ void BackwardRow(const LayerNormGrad& norm, const Acc<T>* scale, int64_t row, Ac
 }
 
 template <typename T>
-void Backward(const LayerNormGrad& norm) {
+void Grad(const LayerNormGrad& norm) {
   using A = Acc<T>;
-  const int64_t slabs = Clamp(norm.rows / 32, 1, 64), width = norm.width;
+  const int64_t splits = Clamp(norm.rows / 32, 1, 64), width = norm.width;
   const std::vector<A> scale = Parameter<A>(norm, norm.scale, 1);
-  std::vector<A> sums(norm.wants_params() ? slabs * 2 * width : 0);
-  ParallelForEach(slabs, norm.rows / slabs * width, [&](int64_t slab) {
-    for (int64_t row = norm.rows * slab / slabs; row < norm.rows * (slab + 1) / slabs; ++row) {
-      BackwardRow<T>(norm, scale.data(), row, sums.empty() ? nullptr : &sums[slab * 2 * width]);
+  std::vector<A> sums(norm.wants_params() ? splits * 2 * width : 0);
+  ParallelForEach(splits, norm.rows / splits * width, [&](int64_t split) {
+    for (int64_t row = norm.rows * split / splits; row < norm.rows * (split + 1) / splits; ++row) {
+      GradRow<T>(norm, scale.data(), row, sums.empty() ? nullptr : &sums[split * 2 * width]);
     }
   });
   if (sums.empty()) return;
 
-  for (int64_t slab = 1; slab < slabs; ++slab) {
-    for (int64_t i = 0; i < 2 * width; ++i) sums[i] += sums[slab * 2 * width + i];
+  for (int64_t split = 1; split < splits; ++split) {
+    for (int64_t i = 0; i < 2 * width; ++i) sums[i] += sums[split * 2 * width + i];
   }
   for (int64_t i = 0; i < width; ++i) {
     if (norm.scale_grad) StoreAs(norm.param_dtype, norm.scale_grad, i, sums[i]);
@@ -131,7 +131,7 @@ void RunOnCpu(const LayerNorm& norm) {
 }
 
 void RunOnCpu(const LayerNormGrad& norm) {
-  DispatchFloat(norm.dtype, [&](auto type) { Backward<decltype(type)>(norm); });
+  DispatchFloat(norm.dtype, [&](auto type) { Grad<decltype(type)>(norm); });
 }
 
 }  // namespace paddle_ext::layer_norm

@@ -58,18 +58,18 @@ inline constexpr int kMaxCluster = 8;
 inline constexpr int kMaxTeamLanes = 512;
 
 inline constexpr int kForwardVectors = 5;  // A thread's largest share of a row, in 16-byte vectors.
-inline constexpr int kBackwardVectors = 2;
-inline constexpr int kBackwardStages = 3;  // Rows in flight for each team.
+inline constexpr int kGradVectors = 2;
+inline constexpr int kGradStages = 3;  // Rows in flight for each team.
 
-struct FastBackwardPlan : Teams {
+struct FastGradPlan : Teams {
   int clusters;  // The most that are launched; each writes one row of partial sums.
   int shared_bytes;
   bool evicts_first;  // Whether L2 should drop the inputs before anything else.
 };
 
-inline constexpr int kStripsBackwardVectors = 4, kMaxStripVectors = 8;
+inline constexpr int kStripsGradVectors = 4, kMaxStripVectors = 8;
 
-struct StripsBackwardPlan : Teams {
+struct StripsGradPlan : Teams {
   int strips, strip_vectors;  // The blocks that sum columns, and the width of each.
 };
 
@@ -77,8 +77,8 @@ struct StripsBackwardPlan : Teams {
 inline constexpr int kGenericBatch = 1 << 14;
 inline constexpr int kGenericColumnThreads = 128;
 
-struct GenericBackwardPlan {
-  int64_t tiles, slabs;
+struct GenericGradPlan {
+  int64_t tiles, splits;
   void *row_means, *partials;
 };
 
@@ -88,10 +88,10 @@ bool IsReadByElement(const LayerNorm& norm);
 // A fast plan converts to false where a row does not fit in registers and shared memory, and a plan
 // of strips where that kernel is not the fastest.
 Teams PlanFast(const LayerNorm& norm, const Gpu& gpu);
-FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu);
-StripsBackwardPlan PlanStrips(const LayerNormGrad& norm, const Gpu& gpu);
+FastGradPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu);
+StripsGradPlan PlanStrips(const LayerNormGrad& norm, const Gpu& gpu);
 Teams PlanGenericRows(const NormProblem& norm, const Gpu& gpu);
-GenericBackwardPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena& arena);
+GenericGradPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena& arena);
 
 template <typename Norm>
 bool UsesFast(const Norm& norm, const Gpu& gpu) {

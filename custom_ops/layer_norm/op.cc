@@ -95,7 +95,7 @@ void RunForward(const Call& call) {
                     call["variance"].data, call.attr_or("variance_is_rstd", false)});
 }
 
-void RunBackward(const Call& call) {
+void RunGrad(const Call& call) {
   if (!call["out_grad"]) {  // Only the sum was used, and its gradient passes straight through.
     call.ZeroOutputs();
     for (const char* name : {"x_grad", "residual_grad"}) {
@@ -131,11 +131,11 @@ const Op kAddRmsNorm{"add_rms_norm",
                      {"out", "sum", "variance"},
                      kAttrs,
                      kForwardSteps};
-const Op kBackward{"layer_norm_backward",
-                   {{"x"}, kScale, kBias, {"mean"}, {"variance"}, {"out_grad"}},
-                   {},
-                   {kAttrs[0], kAttrs[1], kAttrs[2], {"variance_is_rstd", AttrType::kBool}},
-                   {InferShapes, InferDtypes, RunBackward}};
+const Op kGrad{"layer_norm_backward",
+               {{"x"}, kScale, kBias, {"mean"}, {"variance"}, {"out_grad"}},
+               {},
+               {kAttrs[0], kAttrs[1], kAttrs[2], {"variance_is_rstd", AttrType::kBool}},
+               {InferShapes, InferDtypes, RunGrad}};
 
 // All kCount inputs are differentiable, and every gradient reads the same tensors.
 template <const Op& kOp, int kCount>
@@ -148,12 +148,12 @@ bool RegisterNorm() {
   }
   const std::vector<Input> both = {Optional("out_grad"), Optional("sum_grad")},
                            one = {{"out_grad"}};
-  return RegisterDifferentiable<kOp>(gradients, adds ? both : one, kBackward.steps);
+  return RegisterDifferentiable<kOp>(gradients, adds ? both : one, kGrad.steps);
 }
 
 const bool kRegistered[] = {RegisterNorm<kLayerNorm, 3>(), RegisterNorm<kAddLayerNorm, 4>(),
                             RegisterNorm<kRmsNorm, 2>(), RegisterNorm<kAddRmsNorm, 3>(),
-                            RegisterCallableBackward<kBackward>({"x", "scale", "bias"})};
+                            RegisterCallableGrad<kGrad>({"x", "scale", "bias"})};
 
 }  // namespace
 }  // namespace paddle_ext::layer_norm

@@ -11,6 +11,12 @@ const KernelName kFastKernel{"fast"}, kClusterKernel{"fast, cluster"}, kGenericK
 // it, evicting them first costs 5%.
 constexpr int kCachedBytesPerSm = 256 << 10;
 
+// Where the kernel of strips wins on an H100. A strip is one block's work, so its rows must be few.
+// Twice as many pay at middle widths. Without strips, it needs rows that keep a team busy.
+constexpr int kMostStripRowsPerSm = 8;
+constexpr int kMiddleVectorsAbove = 64, kMiddleVectorsUpTo = 128;
+constexpr int kFewestVectorsWithoutStrips = 96;
+
 int VectorSize(const NormProblem& norm) { return kVectorBytes / SizeOf(norm.dtype); }
 bool IsRagged(const NormProblem& norm) { return norm.width % VectorSize(norm) != 0; }
 // A row whose width is not a whole number of vectors may start anywhere in its first vector.
@@ -60,33 +66,34 @@ Teams PlanFast(const LayerNorm& norm, const Gpu& gpu) {
   return rows_held(tight) > rows_held(loose) ? tight : loose;
 }
 
-FastBackwardPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
+FastGradPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
   // Each tensor that is read has its ring. The sums of a block's teams later reuse the space.
-  const int ring_bytes = (norm.adds() ? 3 : 2) * kBackwardStages * kBackwardVectors * kVectorBytes;
+  const int ring_bytes = (norm.adds() ? 3 : 2) * kGradStages * kGradVectors * kVectorBytes;
   const int block_threads = Min(kMaxTeamLanes, gpu.dynamic_shared_bytes() / ring_bytes);
   const Teams teams =
-      MakeTeams(CeilDiv(Windows(norm), kBackwardVectors), block_threads, norm.rows, gpu);
+      MakeTeams(CeilDiv(Windows(norm), kGradVectors), block_threads, norm.rows, gpu);
   if (!teams || teams.threads() * ring_bytes > gpu.dynamic_shared_bytes()) return {};
 
   // Launch one block for each SM, and enough teams that the row stride can be a multiple of the
-  // vector size (backward_fast.cu).
+  // vector size (layer_norm_grad_fast.cu).
   const int64_t clusters = Max(gpu.sm_count / teams.cluster, VectorSize(norm));
   return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams))),
           teams.threads() * ring_bytes, BytesPerSm(norm, gpu) <= kCachedBytesPerSm};
 }
 
-StripsBackwardPlan PlanStrips(const LayerNormGrad& norm, const Gpu& gpu) {
+StripsGradPlan PlanStrips(const LayerNormGrad& norm, const Gpu& gpu) {
   if (norm.variant != NormVariant::kAuto || IsRagged(norm)) return {};
   const int64_t vectors = Windows(norm), bytes = BytesPerSm(norm, gpu);
-  // A strip is one block's work, so its rows must be few. Twice as many pay at middle widths.
-  const bool is_short = norm.rows <= 8 * gpu.sm_count;
+  const bool is_short = norm.rows <= kMostStripRowsPerSm * gpu.sm_count;
   const bool has_strips = norm.wants_params(),
-             is_middling = norm.rows <= 16 * gpu.sm_count && vectors > 64 && vectors <= 128;
+             is_middling = norm.rows <= 2 * kMostStripRowsPerSm * gpu.sm_count &&
+                           vectors > kMiddleVectorsAbove && vectors <= kMiddleVectorsUpTo;
   const bool wins = has_strips ? (is_short || is_middling) && bytes <= kCachedBytesPerSm / 2
-                               : bytes > kCachedBytesPerSm && vectors >= 96 && !norm.adds();
+                               : bytes > kCachedBytesPerSm &&
+                                     vectors >= kFewestVectorsWithoutStrips && !norm.adds();
   const int block_threads = !has_strips ? 128 : is_short ? 256 : kMaxTeamLanes;
   const Teams teams =
-      MakeTeams(CeilDiv(vectors, kStripsBackwardVectors), block_threads, INT32_MAX, gpu);
+      MakeTeams(CeilDiv(vectors, kStripsGradVectors), block_threads, INT32_MAX, gpu);
   if (!wins || !teams || teams.cluster > 1) return {};
   const int strip = Clamp(NextPowerOfTwo(CeilDiv(vectors, gpu.sm_count)), 2, kMaxStripVectors);
   return {teams, has_strips ? static_cast<int>(CeilDiv(vectors, strip)) : 0, strip};
@@ -97,11 +104,11 @@ Teams PlanGenericRows(const NormProblem& norm, const Gpu& gpu) {
   return MakeTeams(threads, 0, norm.rows, gpu);
 }
 
-GenericBackwardPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena& arena) {
+GenericGradPlan PlanGeneric(const LayerNormGrad& norm, const Gpu& gpu, Arena& arena) {
   const int64_t tiles = CeilDiv(IsRagged(norm) ? norm.width : Windows(norm), kGenericColumnThreads);
-  const int64_t slabs = Clamp(8 * gpu.sm_count / tiles, 1, CeilDiv(norm.rows, 8));
-  return {tiles, slabs, arena.Take<double>(2 * Min(norm.rows, kGenericBatch)),
-          arena.Take(PartialBytes(norm, slabs))};
+  const int64_t splits = Clamp(8 * gpu.sm_count / tiles, 1, CeilDiv(norm.rows, 8));
+  return {tiles, splits, arena.Take<double>(2 * Min(norm.rows, kGenericBatch)),
+          arena.Take(PartialBytes(norm, splits))};
 }
 
 Choice Choose(const LayerNorm& norm, const Gpu& gpu) {
@@ -112,7 +119,7 @@ Choice Choose(const LayerNorm& norm, const Gpu& gpu) {
 Choice Choose(const LayerNormGrad& norm, const Gpu& gpu) {
   if (PlanStrips(norm, gpu)) return {kStripsKernel};
   if (UsesFast(norm, gpu)) {
-    const FastBackwardPlan plan = PlanFast(norm, gpu);
+    const FastGradPlan plan = PlanFast(norm, gpu);
     return {plan.cluster > 1 ? kClusterKernel : kFastKernel, PartialBytes(norm, plan.clusters)};
   }
   Arena arena;

@@ -1,5 +1,5 @@
 // What the linear layer's Hopper kernels share: 64 x 64 TMA boxes in shared memory, and the
-// epilogues that store a warpgroup's accumulators.
+// epilogue that stores a warpgroup's accumulators.
 #pragma once
 
 #include "common/launch.cuh"
@@ -26,25 +26,9 @@ inline Status MapBoxes(CUtensorMap* map, const void* data, int64_t rows, int64_t
   return MakeTensorMap(map, data, {{columns, 2, kBoxSide}, {rows, columns * 2, kBoxSide}}, true);
 }
 
-// Both write a warpgroup's 64 rows of accumulators to a matrix [rows, columns], from (first_row,
-// first_column) on. This one keeps fp32, and may store the matrix's transpose.
-template <bool kTransposed, int kCount>
-DEVICE void StoreSums(const float (&acc)[kCount], float* matrix, int rows, int columns,
-                      int first_row, int first_column) {
-  const int lane = threadIdx.x % kWarp;
-#pragma unroll
-  for (int i = 0; i < kCount; i += 2) {
-    const int row = first_row + threadIdx.x % kWarpgroup / kWarp * 16 + i % 4 / 2 * 8 + lane / 4;
-    const int column = first_column + i / 4 * 8 + lane % 4 * 2;
-    if (row >= rows || column >= columns) continue;
-    if constexpr (kTransposed) {
-      matrix[column * rows + row] = acc[i], matrix[(column + 1) * rows + row] = acc[i + 1];
-    } else {
-      *reinterpret_cast<float2*>(matrix + row * columns + column) = {acc[i], acc[i + 1]};
-    }
-  }
-}
-
+// Writes a warpgroup's 64 rows of accumulators to a matrix [rows, columns], from (first_row,
+// first_column) on.
+//
 // A lane holds two adjacent columns in each 8. Neighbours swap, so that four lanes store 32 bytes.
 template <typename T, int kCount>
 DEVICE void StoreRounded(const float (&acc)[kCount], T* matrix, int rows, int columns,

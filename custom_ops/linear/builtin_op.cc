@@ -12,17 +12,17 @@ void Adapt(Call& call) { call.attrs.emplace_back("allow_tf32", AllowsTf32()); }
 const Kernel kForward{
     "linear_v2", "linear_v2", {"input", "weight", "bias", "transpose_weight", "out"},
     kFloatTypes, {"3.3.1"},   Adapt};
-const Kernel kBackward{"linear_v2_grad",
-                       "linear_v2_backward",
-                       {"input", "weight", "bias", "out_grad", "transpose_weight", "input_grad",
-                        "weight_grad", "bias_grad"},
-                       kFloatTypes,
-                       {"3.3.1"},
-                       Adapt,
-                       {"bias"}};
+const Kernel kGrad{"linear_v2_grad",
+                   "linear_v2_backward",
+                   {"input", "weight", "bias", "out_grad", "transpose_weight", "input_grad",
+                    "weight_grad", "bias_grad"},
+                   kFloatTypes,
+                   {"3.3.1"},
+                   Adapt,
+                   {"bias"}};
 
 const bool kRegistered[] = {RegisterOverride<kForward, In, In, In, bool, Out>(),
-                            RegisterOverride<kBackward, In, In, In, In, bool, Out, Out, Out>()};
+                            RegisterOverride<kGrad, In, In, In, In, bool, Out, Out, Out>()};
 
 }  // namespace
 }  // namespace paddle_ext::linear

@@ -4,7 +4,7 @@ namespace paddle_ext::linear {
 
 void RunOnCpu(const Linear& linear) { RunOnCpu(linear.Out()); }
 
-void RunOnCpu(const LinearGrad& linear) {
+void RunOnCpu(const LinearV2Grad& linear) {
   if (linear.input_grad) RunOnCpu(linear.InputGrad());
   if (linear.weight_grad) RunOnCpu(linear.WeightGrad());
   if (linear.bias_grad) RunOnCpu(linear.BiasGrad());

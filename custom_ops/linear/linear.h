@@ -34,7 +34,7 @@ struct Linear : LinearProblem {
   }
 };
 
-struct LinearGrad : LinearProblem {
+struct LinearV2Grad : LinearProblem {
   const void* out_grad;
   void *input_grad, *weight_grad, *bias_grad;  // Null where not wanted.
 
@@ -61,15 +61,17 @@ struct LinearParamGrad {
   ColumnSum bias;  // Its out is null without a bias.
 };
 
-Choice Choose(const LinearGrad& linear, const Gpu& gpu);
+Choice Choose(const LinearV2Grad& linear, const Gpu& gpu);
 Choice Choose(const LinearParamGrad& grad, const Gpu& gpu);
 
 void RunOnCpu(const Linear& linear);
-void RunOnCpu(const LinearGrad& linear);
+void RunOnCpu(const LinearV2Grad& linear);
 void RunOnCpu(const LinearParamGrad& grad);
 
-Status Launch(const Linear& linear, const Queue& queue);
-Status Launch(const LinearGrad& linear, const Queue& queue);
+inline Status Launch(const Linear& linear, const Queue& queue) {
+  return Launch(linear.Out(), queue);
+}
+Status Launch(const LinearV2Grad& linear, const Queue& queue);
 Status Launch(const LinearParamGrad& grad, const Queue& queue);
 
 }  // namespace paddle_ext::linear

@@ -62,11 +62,11 @@ void RunForward(const Call& call) {
   call.Execute(Linear{ProblemOf(call, call["out"]), call["bias"].data, call["out"].data});
 }
 
-void RunBackward(const Call& call) {
+void RunGrad(const Call& call) {
   const Arg& out_grad = call["out_grad"];
   if (out_grad.numel() == 0) return call.ZeroOutputs();
-  call.Execute(LinearGrad{ProblemOf(call, out_grad), out_grad.data, call["input_grad"].data,
-                          call["weight_grad"].data, call["bias_grad"].data});
+  call.Execute(LinearV2Grad{ProblemOf(call, out_grad), out_grad.data, call["input_grad"].data,
+                            call["weight_grad"].data, call["bias_grad"].data});
 }
 
 const std::vector<Attr> kAttrs = {{"transpose_weight", AttrType::kBool},
@@ -77,16 +77,16 @@ const Op kForward{"linear_v2",
                   {"out"},
                   kAttrs,
                   {InferShapes, InferDtypes, RunForward}};
-const Op kBackward{"linear_v2_backward",
-                   {{"input"}, {"weight"}, Optional("bias"), {"out_grad"}},
-                   {},
-                   kAttrs,
-                   {InferShapes, InferDtypes, RunBackward}};
+const Op kGrad{"linear_v2_backward",
+               {{"input"}, {"weight"}, Optional("bias"), {"out_grad"}},
+               {},
+               kAttrs,
+               {InferShapes, InferDtypes, RunGrad}};
 
 const bool kRegistered[] = {RegisterDifferentiable<kForward>(
                                 {{"input", {"weight"}}, {"weight", {"input"}}, {"bias", {"bias"}}},
-                                {{"out_grad"}}, kBackward.steps),
-                            RegisterCallableBackward<kBackward>({"input", "weight", "bias"})};
+                                {{"out_grad"}}, kGrad.steps),
+                            RegisterCallableGrad<kGrad>({"input", "weight", "bias"})};
 
 }  // namespace
 }  // namespace paddle_ext::linear

@@ -68,11 +68,11 @@ void RunForward(const Call& call) {
   ExecuteWithUpdate(call, base.Out(), adapters.Forward(base.input));
 }
 
-void RunBackward(const Call& call) {
+void RunGrad(const Call& call) {
   const Arg& out_grad = call["out_grad"];
   if (out_grad.numel() == 0) return call.ZeroOutputs();
-  linear::LinearGrad base{ProblemOf(call, out_grad), out_grad.data, call["x_grad"].data,
-                          call["weight_grad"].data, call["bias_grad"].data};
+  linear::LinearV2Grad base{ProblemOf(call, out_grad), out_grad.data, call["x_grad"].data,
+                            call["weight_grad"].data, call["bias_grad"].data};
   const Adapters adapters(call, base.dtype, base.m, {base.k, base.n});
   adapters.Backward(base.input, base.out_grad, base.input_grad, [&](const LowRank& update) {
     ExecuteWithUpdate(call, base.InputGrad(), update);
@@ -91,7 +91,7 @@ const bool kRegistered =
                                     {"bias", Saving({"weight"})},
                                     {"lora_a", Saving({"weight", "x"})},
                                     {"lora_b", Saving({"weight", "hidden"})}},
-                                   {{"out_grad"}}, {InferShapes, InferDtypes, RunBackward});
+                                   {{"out_grad"}}, {InferShapes, InferDtypes, RunGrad});
 
 }  // namespace
 }  // namespace paddle_ext::lora

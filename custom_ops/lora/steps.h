@@ -68,7 +68,7 @@ class PackedSteps : quantized_gemm::LinearSteps<Weight> {
     });
   }
 
-  static void RunBackward(const Call& call) {
+  static void RunGrad(const Call& call) {
     const Arg &out_grad = call["out_grad"], &x_grad = call["x_grad"];
     if (out_grad.numel() == 0) return call.ZeroOutputs();
     Weight::Visit(call, [&](auto weight) {
@@ -80,7 +80,7 @@ class PackedSteps : quantized_gemm::LinearSteps<Weight> {
       const auto backward = [&](void* dx) {
         Adapters(call, dtype, out_grad.rows(), sizes)
             .Backward(x, dy, dx, [&](const LowRank& update) {
-              Base::MultiplyBackward(call, weight, dy, dx, update);
+              Base::MultiplyGrad(call, weight, dy, dx, update);
             });
       };
       if (!x_grad || x_grad.numel() == 0) return backward(nullptr);
@@ -90,7 +90,7 @@ class PackedSteps : quantized_gemm::LinearSteps<Weight> {
 
  public:
   static constexpr Steps kForward{InferShapes, InferDtypes, RunForward};
-  static constexpr Steps kBackward{InferShapes, InferDtypes, RunBackward};
+  static constexpr Steps kGrad{InferShapes, InferDtypes, RunGrad};
 };
 
 // Registers kOp, whose packed weight is the tensors `weight`.
@@ -100,7 +100,7 @@ bool RegisterPacked(const std::vector<std::string>& weight, const char* file = _
                                       {"bias", Saving(weight, {"bias"})},
                                       {"lora_a", Saving(weight, {"x"})},
                                       {"lora_b", Saving(weight, {"hidden"})}},
-                                     {{"out_grad"}}, PackedSteps<Weight>::kBackward, file);
+                                     {{"out_grad"}}, PackedSteps<Weight>::kGrad, file);
 }
 
 }  // namespace paddle_ext::lora

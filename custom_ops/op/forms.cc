@@ -109,12 +109,12 @@ void AddPlain(Site site, const std::string& name, const Op& op) {
 }
 
 void AddDifferentiable(Site site, const Op& forward, const std::vector<Gradient>& gradients,
-                       const std::vector<Input>& output_grads, const Steps& backward) {
+                       const std::vector<Input>& output_grads, const Steps& grad_steps) {
   Names all;
   for (const Gradient& gradient : gradients) all.push_back(gradient.of);
   ForEachForm(forward.name, all, [&](const std::string& form, const Names& wanted) {
     const Op op = Requiring(forward, form, wanted);
-    const Op gradient = GradientOp(op, gradients, wanted, output_grads, backward);
+    const Op gradient = GradientOp(op, gradients, wanted, output_grads, grad_steps);
     const Op declared = WithPaddleNames(gradient, op), refusal = Refusal(declared);
     AddToTable(site, form, 0, op, op);
     AddToTable(site, form, 1, gradient, declared);
@@ -123,7 +123,7 @@ void AddDifferentiable(Site site, const Op& forward, const std::vector<Gradient>
 }
 
 // Paddle 3 cannot load an op whose name ends in _grad, so these are registered as _backward.
-void AddCallableBackward(Site site, const Op& whole, const Names& gradients_of) {
+void AddCallableGrad(Site site, const Op& whole, const Names& gradients_of) {
   ForEachForm(whole.name, gradients_of, [&](const std::string& form, const Names& wanted) {
     Op op = Requiring(whole, form, wanted);
     op.name = whole.name.substr(0, whole.name.rfind("_backward")) + "_grad";

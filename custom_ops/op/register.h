@@ -74,8 +74,8 @@ constexpr size_t FormCount(size_t gradients) { return (size_t{1} << gradients) -
 
 void AddPlain(Site site, const std::string& name, const Op& op);
 void AddDifferentiable(Site site, const Op& op, const std::vector<Gradient>& gradients,
-                       const std::vector<Input>& output_grads, const Steps& backward);
-void AddCallableBackward(Site site, const Op& op, const std::vector<std::string>& gradients_of);
+                       const std::vector<Input>& output_grads, const Steps& grad_steps);
+void AddCallableGrad(Site site, const Op& op, const std::vector<std::string>& gradients_of);
 
 }  // namespace registration
 
@@ -93,22 +93,22 @@ bool Register(const std::string& name = kOp.name, const char* file = __builtin_F
 // that raises.
 template <const Op& kOp, size_t kCount>
 bool RegisterDifferentiable(const Gradient (&gradients)[kCount],
-                            const std::vector<Input>& output_grads, const Steps& backward,
+                            const std::vector<Input>& output_grads, const Steps& grad_steps,
                             const char* file = __builtin_FILE()) {
   using namespace registration;
   AddDifferentiable(MakeSite<kOp>(std::make_index_sequence<3 * FormCount(kCount)>(), file), kOp,
-                    {gradients, gradients + kCount}, output_grads, backward);
+                    {gradients, gradients + kCount}, output_grads, grad_steps);
   return true;
 }
 
 // A gradient that users call directly, such as `ops.layer_norm_grad`. kOp lists no outputs: they
 // are the gradients of the named inputs, of which a caller may want any subset.
 template <const Op& kOp, size_t kCount>
-bool RegisterCallableBackward(const char* const (&gradients_of)[kCount],
-                              const char* file = __builtin_FILE()) {
+bool RegisterCallableGrad(const char* const (&gradients_of)[kCount],
+                          const char* file = __builtin_FILE()) {
   using namespace registration;
-  AddCallableBackward(MakeSite<kOp>(std::make_index_sequence<2 * FormCount(kCount)>(), file), kOp,
-                      {gradients_of, gradients_of + kCount});
+  AddCallableGrad(MakeSite<kOp>(std::make_index_sequence<2 * FormCount(kCount)>(), file), kOp,
+                  {gradients_of, gradients_of + kCount});
   return true;
 }
 

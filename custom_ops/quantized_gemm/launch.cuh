@@ -22,7 +22,7 @@ Status LaunchMainloop(const Kernel& kernel, const Plan& plan, const Queue& queue
   return DispatchHalf(kernel.dtype, [&](auto type) -> Status {
     using Shape = Tile<decltype(type), kBackward, Kernel::Epilogue::kSums, kMainloop, kIndex,
                        kDense && kMainloop == Mainloop::kGemv>;
-    if constexpr (!IsOffered(kMainloop, kIndex, Kernel::Format::Cost(kBackward), kDense)) {
+    if constexpr (!IsCompiled(kMainloop, kIndex, Kernel::Format::Cost(kBackward), kDense)) {
       return {"the plan names a tile that this format lacks"};
     } else if constexpr (kMainloop == Mainloop::kDirect) {
       return LaunchDirect<Shape, DirectFragments(kIndex)>(kernel, plan, queue);
@@ -38,16 +38,23 @@ Status LaunchMainloop(const Kernel& kernel, const Plan& plan, const Queue& queue
 
 template <bool kBackward, typename Kernel>
 Status LaunchFused(const Kernel& kernel, const Plan& plan, const Queue& queue) {
-  const auto launch =
-      plan.mainloop == Mainloop::kDirect ? LaunchMainloop<false, Mainloop::kDirect, 0, Kernel>
-      : plan.mainloop == Mainloop::kGemv ? LaunchMainloop<false, Mainloop::kGemv, 0, Kernel>
-      : plan.mainloop == Mainloop::kMma  ? LaunchMainloop<kBackward, Mainloop::kMma, 0, Kernel>
-                                         : LaunchMainloop<kBackward, Mainloop::kWgmma, 0, Kernel>;
+  auto launch = plan.mainloop == Mainloop::kMma
+                    ? LaunchMainloop<kBackward, Mainloop::kMma, 0, Kernel>
+                    : LaunchMainloop<kBackward, Mainloop::kWgmma, 0, Kernel>;
+  if constexpr (!kBackward) {
+    if (plan.mainloop == Mainloop::kDirect) launch = LaunchMainloop<false, Mainloop::kDirect>;
+    if (plan.mainloop == Mainloop::kGemv) launch = LaunchMainloop<false, Mainloop::kGemv>;
+  }
   RETURN_IF_ERROR(launch(kernel, plan, queue));
   if constexpr (Kernel::Scheduler::kSplits) {
     if (plan.shares > 0) return LaunchReduceSplits(kernel, kernel.epilogue, plan, queue);
   }
   return {};
+}
+
+template <typename Format>
+Status LaunchGrad(const Kernel<Format>& kernel, const Plan& plan, const Queue& queue) {
+  return LaunchFused<true>(kernel, plan, queue);
 }
 
 // Only the plain linear layer has a backward, so no other combination compiles kernels for one.
@@ -56,7 +63,7 @@ Status Launch(const Kernel<Format, Scheduler, Epilogue>& kernel, const Queue& qu
   const Plan plan = kernel.MakePlan(queue.gpu);
   if constexpr (Kernel<Format, Scheduler, Epilogue>::kSuitsCublas) {
     if (plan.mainloop == Mainloop::kDequantize) return LaunchCublas(kernel, queue);
-    if (kernel.backward) return LaunchFused<true>(kernel, plan, queue);
+    if (kernel.backward) return LaunchGrad(kernel, plan, queue);
   }
   if (kernel.backward) return {"this scheduler and epilogue have no backward"};
   return LaunchFused<false>(kernel, plan, queue);

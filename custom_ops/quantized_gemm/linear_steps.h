@@ -22,10 +22,10 @@ inline std::vector<Attr> WithFeatures(std::vector<Attr> attrs) {
 }
 
 // `Weight` reads a family's tensors from a call:
-//   CheckShapes(call)     checks them, and returns their WeightSizes
-//   CheckDtypes(call)     checks them, and returns the scales
-//   Visit(call, body)     calls body(format) with the format that they are in
-//   RunGrad(call, kernel) executes the kernel for x's gradient, or another that the call asks for
+//   CheckShapes(call)          checks them, and returns their WeightSizes
+//   CheckDtypes(call)          checks them, and returns the scales
+//   Visit(call, body)          calls body(format) with the format that they are in
+//   ExecuteGrad(call, kernel)  runs the kernel for x's gradient, or another that the call asks for
 template <typename Weight>
 class LinearSteps {
  protected:
@@ -139,13 +139,13 @@ class LinearSteps {
   }
 
   template <typename Format>
-  static void MultiplyBackward(const Call& call, const Format& weight, const void* dy, void* dx,
-                               const LowRank& update) {
+  static void MultiplyGrad(const Call& call, const Format& weight, const void* dy, void* dx,
+                           const LowRank& update) {
     const auto [k, n] = weight.sizes();
     const Dtype dtype = GemmDtype(call, weight.dtype);
     const Problem problem{dtype, true, call["out_grad"].rows(), n, k, dy, dx};
-    Weight::RunGrad(call,
-                    WithRoundedScales<Format>(call, {problem, weight, Dense{}, {{}, update}}));
+    Weight::ExecuteGrad(call,
+                        WithRoundedScales<Format>(call, {problem, weight, Dense{}, {{}, update}}));
   }
 
   static void RunForward(const Call& call) {
@@ -155,20 +155,20 @@ class LinearSteps {
     });
   }
 
-  static void RunBackward(const Call& call) {
+  static void RunGrad(const Call& call) {
     if (call["out_grad"].numel() == 0) return call.ZeroOutputs();
     Weight::Visit(call, [&](auto weight) {
       const Dtype dtype = GemmDtype(call, weight.dtype);
       const void* dy = Read(call, call["out_grad"], dtype, weight.sizes().n);
       WriteBiasGrad(call, weight, dy);
       Write(call, call["x_grad"], dtype, weight.sizes().k,
-            [&](void* dx) { MultiplyBackward(call, weight, dy, dx, {}); });
+            [&](void* dx) { MultiplyGrad(call, weight, dy, dx, {}); });
     });
   }
 
  public:
   static constexpr Steps kForward{InferShapes, InferDtypes, RunForward};
-  static constexpr Steps kBackward{InferShapes, InferDtypes, RunBackward};
+  static constexpr Steps kGrad{InferShapes, InferDtypes, RunGrad};
 };
 
 }  // namespace paddle_ext::quantized_gemm

@@ -46,7 +46,7 @@ template <typename Body>
 void ForEachTile(const Problem& problem, const FormatCost& cost, const Gpu& gpu, Mainloop mainloop,
                  bool dense, Body body) {
   for (Plan plan{mainloop, 0}; plan.tile < TileCount(mainloop); ++plan.tile) {
-    if (!IsOffered(mainloop, plan.tile, cost, dense)) continue;
+    if (!IsCompiled(mainloop, plan.tile, cost, dense)) continue;
     plan.tiles_across = CeilDiv(problem.width, kTileWidth);
     plan.tiles_down = CeilDiv(problem.m, plan.shape().tokens);
     plan.steps = CeilDiv(problem.depth, plan.shape().depth);
@@ -106,46 +106,63 @@ class CostModel {
   // For 16 of a tile's depth. The tensor cores' work and the dequantizing overlap in part.
   double Slice(const Plan& plan) const {
     const double tokens = plan.shape().tokens;
-    const double dequantize = cost_.cycles * (plan.mainloop == Mainloop::kGemv ? 0.5 : 1);
-    return std::max(0.915 * tokens + 0.667 * dequantize, 0.723 * tokens + dequantize);
+    const double dequantize =
+        cost_.cycles * (plan.mainloop == Mainloop::kGemv ? kGemvDequantizeShare : 1);
+    return std::max(kMmaToken * tokens + kExposedDequantize * dequantize,
+                    kExposedMmaToken * tokens + dequantize);
   }
 
   double Fused(const Plan& plan) const {
     const int tokens = plan.shape().tokens, resident = BlocksPerSm(plan, cost_, gpu_);
     double multiplying = 0, others = 0;
-    // Blocks that start early crowd onto the first SMs to become free, so they seldom run alone.
     const auto add = [&](int64_t count, int64_t steps, int stores) {
       const int64_t waves = CeilDiv(count, gpu_.sm_count * resident);
-      const double on_an_sm = resident > 1 && 2 * count <= gpu_.sm_count ? 1.15 : resident;
+      const double on_an_sm =
+          resident > 1 && 2 * count <= gpu_.sm_count ? kSparseWaveBlocks : resident;
       multiplying += waves * on_an_sm * steps * plan.shape().depth / 16 * Slice(plan);
-      others += waves * stores * (1290 + 3.5 * tokens);
+      others += waves * stores * (kEpilogue + kEpilogueToken * tokens);
     };
     add(plan.whole_tiles() * plan.cluster, CeilDiv(plan.steps, plan.cluster), 1);
     if (plan.cluster > 1) {
-      others += CeilDiv(plan.blocks, gpu_.sm_count) * (4320 + 13 * tokens);
+      others += CeilDiv(plan.blocks, gpu_.sm_count) * (kClusterSum + kClusterSumToken * tokens);
     }
     if (plan.shares > 0) {
       const bool straddles = plan.shares % plan.split_tiles != 0;
       add(plan.shares, CeilDiv(plan.split_tiles * plan.steps, plan.shares), 1 + straddles);
       const double slots = plan.shares + straddles * plan.split_tiles;
-      others += 3640 + PerSm(0.088 * slots * tokens * kTileWidth * sizeof(float));
+      others += kReduceLaunch + PerSm(kPartialByte * slots * tokens * kTileWidth * sizeof(float));
     }
-    // Among plans that wait for memory, the one with less to multiply is still a little better.
-    return std::max(multiplying, PerSm(0.098 * WeightBytes()) + 0.01 * multiplying) + others;
+    return std::max(multiplying, PerSm(kWeightByte * WeightBytes()) + kTieBreak * multiplying) +
+           others;
   }
 
   double Cublas(bool has_update) const {
     const double weights = 1.0 * problem_.depth * problem_.width;
     const double bytes =
         2 * weights + WeightBytes() + has_update * 2.0 * problem_.m * problem_.width;
-    return 5400 * (1 + has_update) + PerSm(5.73e-4 * weights * problem_.m + 0.139 * bytes);
+    return kCublasLaunch * (1 + has_update) +
+           PerSm(kCublasTerm * weights * problem_.m + kPanelByte * bytes);
   }
 
  private:
+  // In a slice, either the tensor cores or the dequantizing set the pace, and part of the other is
+  // exposed.
+  static constexpr double kMmaToken = 0.915, kExposedMmaToken = 0.723, kExposedDequantize = 0.667;
+  static constexpr double kGemvDequantizeShare = 0.5;
+  // Blocks that start early land on the first SMs to become free, so they seldom run alone.
+  static constexpr double kSparseWaveBlocks = 1.15;
+  static constexpr double kEpilogue = 1290, kEpilogueToken = 3.5;
+  static constexpr double kClusterSum = 4320, kClusterSumToken = 13;
+  static constexpr double kReduceLaunch = 3640, kPartialByte = 0.088;
+  // Of a stage's bits, this share is codes and scales that must be read.
+  static constexpr double kReadShare = 0.75, kWeightByte = 0.098;
+  // Among plans that wait for memory, the one with less to multiply is still a little better.
+  static constexpr double kTieBreak = 0.01;
+  static constexpr double kCublasLaunch = 5400, kCublasTerm = 5.73e-4, kPanelByte = 0.139;
+
   double PerSm(double cycles) const { return cycles / gpu_.sm_count; }
-  // About three quarters of a stage's bits are codes and scales that must be read.
   double WeightBytes() const {
-    return 0.75 * cost_.stage_bits / 8 * problem_.depth * problem_.width;
+    return kReadShare * cost_.stage_bits / 8 * problem_.depth * problem_.width;
   }
 
   const Problem& problem_;
@@ -156,26 +173,31 @@ class CostModel {
 // The fused mainloops count in 32 bits, and move rows in 16-byte vectors. cuBLAS needs neither. The
 // limits on tokens are estimates: no GPU but Hopper was measured, and that only up to 20,000.
 bool MayFuse(const Problem& problem, const Gpu& gpu) {
-  constexpr int64_t kMaxSide = 1 << 24;
+  constexpr int64_t kMaxSide = 1 << 24, kMostHopperTokens = 32768, kMostMmaTokens = 256;
   return problem.depth > 0 && Max(problem.depth, problem.width) <= kMaxSide &&
          problem.m * problem.width <= kMaxSide << 10 && (problem.depth | problem.width) % 16 == 0 &&
-         problem.m <= (IsHopper(gpu) ? 32768 : 256);
+         problem.m <= (IsHopper(gpu) ? kMostHopperTokens : kMostMmaTokens);
 }
 
 Mainloop TiledMainloop(const FormatCost& cost, int64_t tokens, bool dense, const Gpu& gpu) {
   if (!IsHopper(gpu)) return Mainloop::kMma;
-  const bool is_few = tokens <= cost.gemv_tokens && IsOffered(Mainloop::kGemv, 0, cost, dense);
+  const bool is_few = tokens <= cost.gemv_tokens && IsCompiled(Mainloop::kGemv, 0, cost, dense);
   return is_few ? Mainloop::kGemv : Mainloop::kWgmma;
 }
 
 // The direct mainloop cannot split the depth among blocks, so a long one needs many channels. With
 // more than 8 tokens, each block must also read twice as much of them.
 bool SuitsDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
+  struct Limits {
+    int longest_depth, fewest_channels_per_sm;
+  };
+  constexpr Limits kUpTo8Tokens{8192, 4}, kUpTo16Tokens{4096, 24};
   const bool is_few = problem.m <= 8;
+  const Limits limits = is_few ? kUpTo8Tokens : kUpTo16Tokens;
   return cost.piece_depth > 0 && !problem.backward && problem.m <= 16 &&
          (is_few || problem.width >= 32) &&
-         (problem.depth <= (is_few ? 8192 : 4096) ||
-          problem.width >= (is_few ? 4 : 24) * gpu.sm_count);
+         (problem.depth <= limits.longest_depth ||
+          problem.width >= limits.fewest_channels_per_sm * gpu.sm_count);
 }
 
 // If there is more than one wave, the second tile for these tokens makes fewer. Teams then shrink

@@ -58,7 +58,7 @@ struct FormatCost {
 };
 
 // Whether a format, on one matrix or on groups, ever gets this tile. Only those are compiled.
-constexpr bool IsOffered(Mainloop mainloop, int tile, const FormatCost& cost, bool dense) {
+constexpr bool IsCompiled(Mainloop mainloop, int tile, const FormatCost& cost, bool dense) {
   const TileShape shape = ShapeOf(mainloop, tile);
   const bool direct = dense && cost.piece_depth > 0;
   if (mainloop == Mainloop::kDirect) return direct;

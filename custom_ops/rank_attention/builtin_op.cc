@@ -40,17 +40,17 @@ const Kernel kForward{
     kWideTypes,
     kPaddle3,
     Adapt};
-const Kernel kBackward{"rank_attention_grad",
-                       "rank_attention_backward",
-                       {"x", "rank_offset", "rank_param", "input_help", "ins_rank", "out_grad",
-                        "max_rank", "max_size", "rank_param_grad"},
-                       kWideTypes,
-                       kPaddle3,
-                       AdaptGrad,
-                       {"x", "rank_offset", "rank_param"}};
+const Kernel kGrad{"rank_attention_grad",
+                   "rank_attention_backward",
+                   {"x", "rank_offset", "rank_param", "input_help", "ins_rank", "out_grad",
+                    "max_rank", "max_size", "rank_param_grad"},
+                   kWideTypes,
+                   kPaddle3,
+                   AdaptGrad,
+                   {"x", "rank_offset", "rank_param"}};
 
 const bool kRegistered[] = {RegisterOverride<kForward, In, In, In, int, int, Out, Out, Out>(),
-                            RegisterOverride<kBackward, In, In, In, In, In, In, int, int, Out>()};
+                            RegisterOverride<kGrad, In, In, In, In, In, In, int, int, Out>()};
 
 }  // namespace
 }  // namespace paddle_ext::rank_attention

@@ -78,7 +78,7 @@ void Product(const RankProduct& product) {
 }
 
 template <typename T>
-void ParamGrad(const RankParamGrad& grad) {
+void ParamGrad(const RankAttentionGrad& grad) {
   const int64_t size = grad.d * grad.c;
   T* out = static_cast<T*>(grad.param_grad);
   std::fill_n(out, grad.table.dead() * size, 0);
@@ -115,7 +115,7 @@ void RunOnCpu(const RankProduct& product) {
   DispatchWide(product.dtype, [&](auto type) { Product<decltype(type)>(product); });
 }
 
-void RunOnCpu(const RankParamGrad& grad) {
+void RunOnCpu(const RankAttentionGrad& grad) {
   DispatchWide(grad.dtype, [&](auto type) { ParamGrad<decltype(type)>(grad); });
 }
 

@@ -1,4 +1,4 @@
-// The engines of lockstep.cuh. Each holds a thread's share of acc[kRows, kColumns], and has:
+// The engines of mainloop_sm80.cuh. Each holds a thread's share of acc[kRows, kColumns], and has:
 //
 //   Step(a, b)         acc += a @ b, for one stage of each operand
 //   ForEachRun(body)   calls body(row, column, values) for each 16 bytes of adjacent results

@@ -3,7 +3,7 @@
 // Each kernel is a cooperative launch, whose grid synchronizes between its steps. Integer atomics
 // decide where a list is stored and how it is linked, never its final order, so the sums that
 // follow keep their bits.
-#include "rank_attention/crowds.cuh"
+#include "rank_attention/hot_rows.cuh"
 
 namespace paddle_ext::rank_attention {
 namespace {
@@ -75,11 +75,11 @@ __global__ void __launch_bounds__(kIndexThreads)
   const RankTable& table = product.table;
   const int slots = table.max_rank;
   ForEachInGrid(table.rows, [&](int row) { plan.spans[row] = {-1, 0}; });
-  ForEachInGrid(1, [&](int) { *plan.cursor = *plan.crowds.found = 0; });
+  ForEachInGrid(1, [&](int) { *plan.cursor = *plan.hot_rows.found = 0; });
   if (plan.transposed_param) TransposeParam(product, plan.transposed_param);
   SortRows(table, plan);  // Synchronizes the grid on its way.
 
-  // The lanes that name one row link up first, so that a crowd makes few atomic operations.
+  // The lanes that name one row link up first, so that a hot row makes few atomic operations.
   ForEachInGrid(RoundUp(table.pairs(), kWarp), [&](int pair) {
     const int block = pair < table.pairs() ? table.Block(pair / slots, pair % slots) : table.dead();
     const int peer = block < table.dead() ? table.Peer(pair / slots, pair % slots) : -1;
@@ -91,11 +91,11 @@ __global__ void __launch_bounds__(kIndexThreads)
     } else {
       const int count = atomicAdd(&plan.spans[peer].count, __popc(alike)) + __popc(alike);
       plan.links[pair] = {block, atomicExch(&plan.spans[peer].begin, last_of(alike))};
-      if (count > slots + kMostExtraMentions) *plan.crowds.found = 1;
+      if (count > slots + kMostExtraMentions) *plan.hot_rows.found = 1;
     }
   });
   SyncGrid();
-  if (*plan.crowds.found) return ListCrowdedMentions<T>(product, plan);
+  if (*plan.hot_rows.found) return ListHotMentions<T>(product, plan);
 
   ForEachInGrid(RoundUp(table.rows, kWarp), [&](int row) {
     const Span list = row < table.rows ? plan.spans[row] : Span{-1, 0};
@@ -122,12 +122,12 @@ Status LaunchIndex(const RankProduct& product, const ProductPlan& plan, const Qu
   }
   static_assert(kMaxGpuRank < 1 << kDigitBits, "the sort by digits must need the larger grid");
   return DispatchWide(product.dtype, [&](auto type) {
-    return LaunchKernel(ListMentions<decltype(type)>, GridOf(plan.crowds.digits), queue, product,
+    return LaunchKernel(ListMentions<decltype(type)>, GridOf(plan.hot_rows.digits), queue, product,
                         plan);
   });
 }
 
-Status LaunchIndex(const RankParamGrad& grad, const ParamGradPlan& plan, const Queue& queue) {
+Status LaunchIndex(const RankAttentionGrad& grad, const ParamGradPlan& plan, const Queue& queue) {
   return LaunchKernel(SortPairs, GridOf(plan.buckets), queue, grad.table, plan, grad.gathered);
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "rank_attention/engines.cuh"
-#include "rank_attention/lockstep.cuh"
-#include "rank_attention/pipeline.cuh"
+#include "rank_attention/mainloop_sm80.cuh"
+#include "rank_attention/mainloop_sm90.cuh"
 
 namespace paddle_ext::rank_attention {
 
@@ -18,13 +18,13 @@ Status LaunchJob(const Job& job, int tiling, int64_t blocks, const Queue& queue)
   if constexpr (kKind == Arithmetic::kCorrectedWgmma && Job::kDepthLastInB) {
     return {"the plan names a tiling that cannot read a transposed parameter"};
   } else if constexpr (kKind == Arithmetic::kCorrectedWgmma) {
-    return LaunchInPipeline<kColumns>(job, blocks, queue);
+    return LaunchSm90<kColumns>(job, blocks, queue);
   } else if constexpr (kKind == Arithmetic::kFp64 || kKind == Arithmetic::kFp32) {
     using T = std::conditional_t<kKind == Arithmetic::kFp64, double, float>;
-    return LaunchInLockstep<FmaEngine<T, kColumns>>(job, blocks, queue);
+    return LaunchSm80<FmaEngine<T, kColumns>>(job, blocks, queue);
   } else {
     using Engine = MmaEngine<kColumns, kKind == Arithmetic::kCorrectedMma>;
-    return LaunchInLockstep<Engine>(job, blocks, queue);
+    return LaunchSm80<Engine>(job, blocks, queue);
   }
 }
 

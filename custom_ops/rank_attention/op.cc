@@ -88,7 +88,7 @@ void RunForward(const Call& call) {
   call.Execute(RankProduct{problem, false, x, call["rank_param"].data, call["out"].data});
 }
 
-void RunBackward(const Call& call) {
+void RunGrad(const Call& call) {
   const RankProblem problem = ProblemOf(call);
   const Arg &help = call["input_help"], &dy = call["out_grad"];
   if (IsEmpty(problem)) return call.ZeroOutputs();
@@ -96,8 +96,8 @@ void RunBackward(const Call& call) {
     call.Execute(RankProduct{problem, true, dy.data, call["rank_param"].data, grad.data});
   }
   if (const Arg& grad = call["rank_param_grad"]) {
-    call.Execute(
-        RankParamGrad{problem, (help ? help : call["x"]).data, help.present, dy.data, grad.data});
+    call.Execute(RankAttentionGrad{problem, (help ? help : call["x"]).data, help.present, dy.data,
+                                   grad.data});
   }
 }
 
@@ -109,24 +109,24 @@ constexpr Steps kForwardSteps{InferShapes, InferDtypes, RunForward};
 const Op kWithHelpers{
     "rank_attention", kInputs, {"input_help", "out", "ins_rank"}, kAttrs, kForwardSteps};
 const Op kOutAlone{"rank_attention_out", kInputs, {"out"}, kAttrs, kForwardSteps};
-const Op kBackward{"rank_attention_backward",
-                   {{"x"},
-                    {"rank_offset"},
-                    {"rank_param"},
-                    Optional("input_help"),
-                    Optional("ins_rank"),
-                    {"out_grad"}},
-                   {},
-                   kAttrs,
-                   {InferShapes, InferDtypes, RunBackward}};
+const Op kGrad{"rank_attention_backward",
+               {{"x"},
+                {"rank_offset"},
+                {"rank_param"},
+                Optional("input_help"),
+                Optional("ins_rank"),
+                {"out_grad"}},
+               {},
+               kAttrs,
+               {InferShapes, InferDtypes, RunGrad}};
 
 const std::vector<std::string> kSaved = {"x", "rank_offset", "rank_param"};
 const Gradient kGradients[] = {{"x", kSaved}, {"rank_param", kSaved}};
 
 const bool kRegistered[] = {
-    RegisterDifferentiable<kWithHelpers>(kGradients, {{"out_grad"}}, kBackward.steps),
-    RegisterDifferentiable<kOutAlone>(kGradients, {{"out_grad"}}, kBackward.steps),
-    RegisterCallableBackward<kBackward>({"x", "rank_param"})};
+    RegisterDifferentiable<kWithHelpers>(kGradients, {{"out_grad"}}, kGrad.steps),
+    RegisterDifferentiable<kOutAlone>(kGradients, {{"out_grad"}}, kGrad.steps),
+    RegisterCallableGrad<kGrad>({"x", "rank_param"})};
 
 }  // namespace
 }  // namespace paddle_ext::rank_attention

@@ -7,7 +7,7 @@
 namespace paddle_ext::rank_attention {
 namespace {
 
-// For the crowds' sums or the transposed parameter, and for both together.
+// For the hot rows' sums or the transposed parameter, and for both together.
 constexpr int64_t kMaxPartBytes = 48 << 20, kMaxScratchBytes = 60 << 20;
 
 // The model of time is in microseconds. It is a least-squares fit to every tiling's time at 255
@@ -15,10 +15,12 @@ constexpr int64_t kMaxPartBytes = 48 << 20, kMaxScratchBytes = 60 << 20;
 constexpr double kResultTime = 1.7e-4;     // For an SM to store a result.
 constexpr double kPartialTime = 7e-4;      // For an SM to store a partial sum, and to add it later.
 constexpr double kTransposeTime = 2.9e-4;  // For a thread block to move a value.
+constexpr double kRaggedRowTime = 1e-3;    // In each step, for a row that is not whole vectors.
+// Where several blocks fit on an SM, the last runs alone for a while, and more slowly.
+constexpr double kTailTiles = 0.6, kFewestTiles = 1.6;
 
-// Rows of `width` that are not whole vectors need smaller copies.
 double StepTime(const Tiling& tiling, int64_t width) {
-  return tiling.step_time + (width % 4 != 0) * 1e-3 * tiling.rows;
+  return tiling.step_time + (width % 4 != 0) * kRaggedRowTime * tiling.rows;
 }
 
 const std::deque<KernelName> kKernels = [] {
@@ -58,7 +60,7 @@ int Fastest(const RankProblem& problem, const Gpu& gpu, Time time) {
   return std::min_element(std::begin(kTilings), std::end(kTilings), is_faster) - kTilings;
 }
 
-Crowds PlanCrowds(const RankProduct& product, int64_t most_bytes, const Gpu& gpu, Arena& arena) {
+HotRows PlanHotRows(const RankProduct& product, int64_t most_bytes, const Gpu& gpu, Arena& arena) {
   const int64_t pairs = product.table.pairs(), row_bytes = product.c * SizeOf(product.dtype);
   const int smallest = Max(4, CeilDiv(pairs, Max(most_bytes / Max(row_bytes, 1), 1)));
   return {arena.Take<int>(1), smallest, MakeBuckets(1 << kDigitBits, pairs, gpu, arena),
@@ -86,16 +88,15 @@ ProductPlan Plan(const RankProduct& product, const Gpu& gpu, Arena& arena) {
     if (values_to_transpose(tiling) * sizeof(float) > kMaxPartBytes) return INFINITY;
     const int64_t down = table.max_rank * CeilDiv(table.rows, table.max_rank * tiling.rows);
     const double on_an_sm = 1.0 * down * CeilDiv(product.width(), tiling.columns) / gpu.sm_count;
-    // Where several blocks fit on an SM, the last runs alone for a while, and more slowly.
-    const double tiles =
-        tiling.blocks_per_sm() > 1 ? std::max(on_an_sm + 0.6, 1.6) : std::ceil(on_an_sm);
+    const double tiles = tiling.blocks_per_sm() > 1 ? std::max(on_an_sm + kTailTiles, kFewestTiles)
+                                                    : std::ceil(on_an_sm);
     const int64_t steps = table.max_rank * CeilDiv(product.depth(), 16);
     return tiles * (steps * StepTime(tiling, product.depth()) +
                     kResultTime * tiling.rows * tiling.columns) +
            kTransposeTime * values_to_transpose(tiling) / buckets.blocks;
   });
   const int64_t copy_bytes = values_to_transpose(kTilings[tiling]) * sizeof(float);
-  const int64_t crowd_bytes = Min(kMaxPartBytes, kMaxScratchBytes - copy_bytes);
+  const int64_t hot_bytes = Min(kMaxPartBytes, kMaxScratchBytes - copy_bytes);
   return {tiling,
           buckets,
           arena.Take<int>(table.rows),
@@ -103,11 +104,11 @@ ProductPlan Plan(const RankProduct& product, const Gpu& gpu, Arena& arena) {
           arena.Take<Term>(table.pairs()),
           arena.Take<int>(1),
           arena.Take<Link>(inverted),
-          product.transposed ? PlanCrowds(product, crowd_bytes, gpu, arena) : Crowds{},
+          product.transposed ? PlanHotRows(product, hot_bytes, gpu, arena) : HotRows{},
           copy_bytes > 0 ? arena.Take<float>(copy_bytes / sizeof(float)) : nullptr};
 }
 
-ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena) {
+ParamGradPlan Plan(const RankAttentionGrad& grad, const Gpu& gpu, Arena& arena) {
   const RankTable& table = grad.table;
   const auto tiles_of = [&](const Tiling& tiling) {
     return CeilDiv(grad.d, tiling.rows) * CeilDiv(grad.c, tiling.columns);
@@ -134,6 +135,6 @@ ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena) {
 }
 
 Choice Choose(const RankProduct& product, const Gpu& gpu) { return Measure(product, gpu); }
-Choice Choose(const RankParamGrad& grad, const Gpu& gpu) { return Measure(grad, gpu); }
+Choice Choose(const RankAttentionGrad& grad, const Gpu& gpu) { return Measure(grad, gpu); }
 
 }  // namespace paddle_ext::rank_attention

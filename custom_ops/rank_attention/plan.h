@@ -37,7 +37,7 @@ struct Buckets {
   int* histograms;  // [count, blocks]
 };
 
-// One addend of an output row: in[source] @ P[block]. A negative source is Crowds::sums[~source].
+// One addend of an output row: in[source] @ P[block]. A negative source is HotRows::sums[~source].
 struct alignas(8) Term {
   int block, source;
 };
@@ -51,10 +51,10 @@ struct alignas(8) Link {
   int block, next;
 };
 
-// For a table in which many pairs name one row (crowds.cuh).
+// For a table in which many pairs name one row (hot_rows.cuh).
 inline constexpr int kDigitBits = 8;
 
-struct Crowds {
+struct HotRows {
   int* found;
   int smallest;  // A run of at least this many pairs is summed before it is multiplied.
   Buckets digits;
@@ -71,7 +71,7 @@ struct ProductPlan {
   // For x_grad, whose terms are found by inverting the table.
   int* cursor;
   Link* links;
-  Crowds crowds;
+  HotRows hot_rows;
   float* transposed_param;  // [R * R, C, PaddedWidth(D)], if x_grad runs on wgmma.
 };
 
@@ -92,10 +92,10 @@ struct ParamGradPlan {
 };
 
 ProductPlan Plan(const RankProduct& product, const Gpu& gpu, Arena& arena);
-ParamGradPlan Plan(const RankParamGrad& grad, const Gpu& gpu, Arena& arena);
+ParamGradPlan Plan(const RankAttentionGrad& grad, const Gpu& gpu, Arena& arena);
 
 // Each fills the plan's indices from the table.
 Status LaunchIndex(const RankProduct& product, const ProductPlan& plan, const Queue& queue);
-Status LaunchIndex(const RankParamGrad& grad, const ParamGradPlan& plan, const Queue& queue);
+Status LaunchIndex(const RankAttentionGrad& grad, const ParamGradPlan& plan, const Queue& queue);
 
 }  // namespace paddle_ext::rank_attention

@@ -116,7 +116,7 @@ struct MergeTerms {
   DEVICE const T* SourceOf(const Term& term) const {
     return term.source >= 0
                ? static_cast<const T*>(product.in) + term.source * product.depth()
-               : static_cast<const T*>(plan.crowds.sums) + ~term.source * product.depth();
+               : static_cast<const T*>(plan.hot_rows.sums) + ~term.source * product.depth();
   }
 
   template <typename T>

@@ -61,7 +61,7 @@ struct RankProduct : RankProblem {
   HOST_DEVICE int64_t width() const { return transposed ? d : c; }
 };
 
-struct RankParamGrad : RankProblem {
+struct RankAttentionGrad : RankProblem {
   const void* features;  // x; or, when `gathered`, input_help, which has a row for each pair.
   bool gathered;
   const void* out_grad;
@@ -76,7 +76,7 @@ struct RankHelpers : RankProblem {
 };
 
 // The table in which slot s of every row holds rank s + 1, from `ins_rank` alone. With it, a
-// gathered RankParamGrad files each term by its slot. An empty slot's features are zeros.
+// gathered RankAttentionGrad files each term by its slot. An empty slot's features are zeros.
 struct SlotTable {
   Dtype dtype;
   int64_t rows;
@@ -102,18 +102,18 @@ inline constexpr int kMaxGpuRank = 32;
 inline const KernelName kGatherKernel{"gather"};
 
 Choice Choose(const RankProduct& product, const Gpu& gpu);
-Choice Choose(const RankParamGrad& grad, const Gpu& gpu);
+Choice Choose(const RankAttentionGrad& grad, const Gpu& gpu);
 inline Choice Choose(const RankHelpers&, const Gpu&) { return {kGatherKernel}; }
 inline Choice Choose(const SlotTable&, const Gpu&) { return {kGatherKernel}; }
 
 // The CPU kernels need a table with nothing out of range.
 void RunOnCpu(const RankProduct& product);
-void RunOnCpu(const RankParamGrad& grad);
+void RunOnCpu(const RankAttentionGrad& grad);
 void RunOnCpu(const RankHelpers& helpers);
 void RunOnCpu(const SlotTable& job);
 
 Status Launch(const RankProduct& product, const Queue& queue);
-Status Launch(const RankParamGrad& grad, const Queue& queue);
+Status Launch(const RankAttentionGrad& grad, const Queue& queue);
 Status Launch(const RankHelpers& helpers, const Queue& queue);
 Status Launch(const SlotTable& job, const Queue& queue);
 

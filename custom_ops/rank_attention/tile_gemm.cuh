@@ -3,7 +3,8 @@
 // cp.async brings the operands into a ring of stages in shared memory, 64 bytes of K (the depth) in
 // each step. They keep the layout that they have in global memory, K-major or MN-major.
 //
-// A job says what to multiply, and a mainloop (lockstep.cuh or pipeline.cuh) does it. A job has:
+// A job says what to multiply, and a mainloop (mainloop_sm80.cuh or mainloop_sm90.cuh) does it.
+// A job has:
 //
 //   kDepthLastInA, kDepthLastInB   whether that operand is K-major
 //   operator()(gemm)               run by the block's first kFetchThreads threads

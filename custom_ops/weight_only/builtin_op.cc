@@ -23,7 +23,7 @@ Kernel Forward(const Names& attrs, const Names& tested_on) {
   return {"weight_only_linear", "weight_only_linear", arguments, kHalfTypes, tested_on, Adapt};
 }
 
-Kernel Backward(const Names& attrs, const Names& tested_on) {
+Kernel Grad(const Names& attrs, const Names& tested_on) {
   return {"weight_only_linear_grad",
           "weight_only_linear_backward",
           Joined({"x", "weight", "bias", "weight_scale", "out_grad"}, attrs, "x_grad"),
@@ -44,8 +44,8 @@ const Names kPaddle3 = {"3.0.0", "3.2.2", "3.3.1"};
 
 const Kernel kForward2 = Forward(kUngrouped, {"2.6.2"});
 const Kernel kForward3 = Forward(kGrouped, kPaddle3);
-const Kernel kBackward2 = Backward(kUngrouped, {"2.6.2"});
-const Kernel kBackward3 = Backward(kGrouped, kPaddle3);
+const Kernel kGrad2 = Grad(kUngrouped, {"2.6.2"});
+const Kernel kGrad3 = Grad(kGrouped, kPaddle3);
 const Kernel kDequantize2 = Dequantize({"algo", "out_dtype"}, {"2.6.2"});
 const Kernel kDequantize30 = Dequantize({"algo", "out_dtype", "group_size"}, {"3.0.0"});
 const Kernel kDequantize31 = Dequantize({"algo", "group_size"}, {"3.2.2", "3.3.1"});
@@ -53,8 +53,8 @@ const Kernel kDequantize31 = Dequantize({"algo", "group_size"}, {"3.2.2", "3.3.1
 const bool kRegistered[] = {
     RegisterOverride<kForward2, In, In, MaybeIn, In, Text, int, Out>(),
     RegisterOverride<kForward3, In, In, MaybeIn, In, Text, int, int, Out>(),
-    RegisterOverride<kBackward2, In, In, MaybeIn, In, In, Text, int, Out>(),
-    RegisterOverride<kBackward3, In, In, MaybeIn, In, In, Text, int, int, Out>(),
+    RegisterOverride<kGrad2, In, In, MaybeIn, In, In, Text, int, Out>(),
+    RegisterOverride<kGrad3, In, In, MaybeIn, In, In, Text, int, int, Out>(),
     RegisterOverride<kDequantize2, In, In, Text, phi::DataType, Out>(),
     RegisterOverride<kDequantize30, In, In, Text, phi::DataType, int, Out>(),
     RegisterOverride<kDequantize31, In, In, Text, int, Out>()};

@@ -38,13 +38,15 @@ struct Fp8Grad {
   }
   HOST_DEVICE float RowScale(float row_peak) const { return row_peak / (kLargest * up()); }
 
-  // Whether this beats the 16-bit kernel. The weights are from an H100, where the GEMM saves 40% of
-  // its time, and the roundings cost their bytes and their launches.
+  // Whether this beats the 16-bit kernel. On an H100 the GEMM saves 40% of its time. The roundings
+  // cost their bytes and their launches, here in the multiply-adds whose saving pays for them.
   bool IsFasterOn(const Gpu& gpu) const {
+    constexpr double kByteCost = 370, kLaunchCostPerSm = 6e7;
     const double rows = m, k = weight.k, n = weight.n,
                  weight_bytes = (1 + weight.bits / 8.0) * k * n;
     const double scaling_bytes = Fp8Gemm::ScalesRows(gpu) ? 0 : 4 * rows * k;
-    const double cost = 370 * (3 * rows * n + weight_bytes + scaling_bytes) + 6e7 * gpu.sm_count;
+    const double cost =
+        kByteCost * (3 * rows * n + weight_bytes + scaling_bytes) + kLaunchCostPerSm * gpu.sm_count;
     return gpu.arch >= 89 && rows * k * n > cost && Max(m, Max(weight.k, weight.n)) <= INT32_MAX;
   }
 };

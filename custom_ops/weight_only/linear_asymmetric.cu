@@ -1,9 +1,11 @@
-// The linear layer's GPU kernels for weights with zero points.
+// The forward's GPU kernels for weights with zero points.
 #include "quantized_gemm/launch.cuh"
 #include "weight_only/reader.cuh"
 
 namespace paddle_ext {
 
+extern template Status quantized_gemm::LaunchGrad(const Kernel<weight_only::Asymmetric<4>>&,
+                                                  const Plan&, const Queue&);
 template Status quantized_gemm::Launch(const Kernel<weight_only::Asymmetric<4>>&, const Queue&);
 
 Status weight_only::Launch(const AsymmetricInt8Kernel& kernel, const Queue& queue) {

@@ -99,7 +99,7 @@ struct LinearWeight {
 
   // The CPU always rounds to fp8 when asked, and a GPU only where that is faster.
   template <typename Kernel>
-  static void RunGrad(const Call& call, const Kernel& kernel) {
+  static void ExecuteGrad(const Call& call, const Kernel& kernel) {
     const Fp8Grad fp8{kernel.weight, kernel.m, kernel.in, kernel.out};
     const Gpu* gpu = call.device->gpu();
     if (!call.attr_or("fp8_grad", false) || (gpu && !fp8.IsFasterOn(*gpu)))
@@ -174,11 +174,11 @@ const Op kLayer{"weight_only_layer",
                 {"out"},
                 quantized_gemm::WithFeatures({kWeightDtype, kGroupSize}),
                 Linear::kForward};
-const Op kBackward{"weight_only_linear_backward",
-                   {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}, {"out_grad"}},
-                   {},
-                   kLinear.attrs,
-                   Linear::kBackward};
+const Op kGrad{"weight_only_linear_backward",
+               {{"x"}, {"weight"}, Optional("bias"), {"weight_scale"}, {"out_grad"}},
+               {},
+               kLinear.attrs,
+               Linear::kGrad};
 
 // Exported models hold the ops above, so a further attribute needs a new name.
 Op WithFp8(std::string name, Op op) {
@@ -189,7 +189,7 @@ Op WithFp8(std::string name, Op op) {
 
 const Op kFp8Linear = WithFp8("weight_only_linear_fp8", kLinear);
 const Op kFp8Layer = WithFp8("weight_only_layer_fp8", kLayer);
-const Op kFp8Backward = WithFp8("weight_only_linear_fp8_backward", kBackward);
+const Op kFp8Grad = WithFp8("weight_only_linear_fp8_backward", kGrad);
 const Op kLoraLayer = lora::WithAdapter("weight_only_lora_layer", kFp8Layer,
                                         lora::PackedSteps<LinearWeight>::kForward);
 
@@ -207,8 +207,7 @@ Op WithZeroPoint(Op op) {
 }
 
 const Op kZeroPointLinear = WithZeroPoint(kLinear), kZeroPointLayer = WithZeroPoint(kLayer),
-         kZeroPointBackward = WithZeroPoint(kBackward),
-         kZeroPointDequantize = WithZeroPoint(kDequantize);
+         kZeroPointGrad = WithZeroPoint(kGrad), kZeroPointDequantize = WithZeroPoint(kDequantize);
 const Op kZeroPointLoraLayer =
     lora::WithAdapter("weight_only_lora_layer_zero_point", kZeroPointLayer,
                       lora::PackedSteps<LinearWeight>::kForward);
@@ -222,18 +221,17 @@ const Gradient kZeroPointGradients[] = {{"x", kAsymmetric},
                                         {"bias", {"weight", "bias", "weight_scale", "zero_point"}}};
 
 const bool kRegistered[] = {
-    RegisterDifferentiable<kLinear>(kLinearGradients, {{"out_grad"}}, Linear::kBackward),
-    RegisterDifferentiable<kFp8Linear>(kLinearGradients, {{"out_grad"}}, Linear::kBackward),
-    RegisterDifferentiable<kLayer>(kLayerGradients, {{"out_grad"}}, Linear::kBackward),
-    RegisterDifferentiable<kFp8Layer>(kLayerGradients, {{"out_grad"}}, Linear::kBackward),
+    RegisterDifferentiable<kLinear>(kLinearGradients, {{"out_grad"}}, Linear::kGrad),
+    RegisterDifferentiable<kFp8Linear>(kLinearGradients, {{"out_grad"}}, Linear::kGrad),
+    RegisterDifferentiable<kLayer>(kLayerGradients, {{"out_grad"}}, Linear::kGrad),
+    RegisterDifferentiable<kFp8Layer>(kLayerGradients, {{"out_grad"}}, Linear::kGrad),
     lora::RegisterPacked<kLoraLayer, LinearWeight>(kWeight),
-    RegisterCallableBackward<kBackward>({"x"}),
-    RegisterCallableBackward<kFp8Backward>({"x"}),
-    RegisterDifferentiable<kZeroPointLinear>(kZeroPointGradients, {{"out_grad"}},
-                                             Linear::kBackward),
-    RegisterDifferentiable<kZeroPointLayer>(kZeroPointGradients, {{"out_grad"}}, Linear::kBackward),
+    RegisterCallableGrad<kGrad>({"x"}),
+    RegisterCallableGrad<kFp8Grad>({"x"}),
+    RegisterDifferentiable<kZeroPointLinear>(kZeroPointGradients, {{"out_grad"}}, Linear::kGrad),
+    RegisterDifferentiable<kZeroPointLayer>(kZeroPointGradients, {{"out_grad"}}, Linear::kGrad),
     lora::RegisterPacked<kZeroPointLoraLayer, LinearWeight>(kAsymmetric),
-    RegisterCallableBackward<kZeroPointBackward>({"x"}),
+    RegisterCallableGrad<kZeroPointGrad>({"x"}),
     Register<kZeroPointDequantize>(),
     Register<kQuantize>(),
     Register<kDequantize>(),

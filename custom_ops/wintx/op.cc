@@ -113,7 +113,7 @@ struct LinearWeight {
   }
 
   template <typename Kernel>
-  static void RunGrad(const Call& call, const Kernel& kernel) {
+  static void ExecuteGrad(const Call& call, const Kernel& kernel) {
     call.Execute(kernel);
   }
 };
@@ -143,17 +143,16 @@ const Op kLayer{
     "wintx_layer", kLinear.inputs, {"out"}, quantized_gemm::WithFeatures(kAttrs), Linear::kForward};
 const Op kLoraLayer =
     lora::WithAdapter("wintx_lora_layer", kLayer, lora::PackedSteps<LinearWeight>::kForward);
-const Op kBackward{
-    "wintx_linear_backward", Inputs({{"x"}}, {{"out_grad"}}), {}, kAttrs, Linear::kBackward};
+const Op kGrad{"wintx_linear_backward", Inputs({{"x"}}, {{"out_grad"}}), {}, kAttrs, Linear::kGrad};
 
 const bool kRegistered[] = {
     Register<kUnzip>(),
     RegisterDifferentiable<kLinear>({{"x", WeightAnd()}, {"bias", WeightAnd()}}, {{"out_grad"}},
-                                    Linear::kBackward),
+                                    Linear::kGrad),
     RegisterDifferentiable<kLayer>({{"x", WeightAnd()}, {"bias", WeightAnd({"bias"})}},
-                                   {{"out_grad"}}, Linear::kBackward),
+                                   {{"out_grad"}}, Linear::kGrad),
     lora::RegisterPacked<kLoraLayer, LinearWeight>(WeightAnd()),
-    RegisterCallableBackward<kBackward>({"x"})};
+    RegisterCallableGrad<kGrad>({"x"})};
 
 }  // namespace
 }  // namespace paddle_ext::wintx

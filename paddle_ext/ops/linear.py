@@ -10,7 +10,7 @@ from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext._runtime.dispatch import GradientOp, Op
 
 LINEAR = Op("linear_v2", ("input", "weight", "bias"))
-_BACKWARD = GradientOp("linear_v2_backward", LINEAR.gradients)
+_GRAD = GradientOp("linear_v2_backward", LINEAR.gradients)
 _PARAM_GRAD_ADD = {
     (weight, bias): Op(f"linear_param_{weight}_weight_{bias}_bias")
     for weight in ("set", "add")
@@ -49,7 +49,7 @@ def linear_v2_grad(
 
     `wanted` limits the work to some of "input", "weight" and "bias".
     """
-    return _BACKWARD((input, weight, bias, out_grad), (transpose_weight, allow_tf32), wanted)
+    return _GRAD((input, weight, bias, out_grad), (transpose_weight, allow_tf32), wanted)
 
 
 @traceable

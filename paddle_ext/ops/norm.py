@@ -11,7 +11,7 @@ LAYER_NORM = Op("layer_norm", ("x", "scale", "bias"))
 ADD_LAYER_NORM = Op("add_layer_norm", ("x", "residual", "scale", "bias"), ("out", "sum"))
 RMS_NORM = Op("rms_norm", ("x", "scale"))
 ADD_RMS_NORM = Op("add_rms_norm", ("x", "residual", "scale"), ("out", "sum"))
-_BACKWARD = GradientOp("layer_norm_backward", LAYER_NORM.gradients)
+_GRAD = GradientOp("layer_norm_backward", LAYER_NORM.gradients)
 
 
 _wants_fast = flag_reader("FLAGS_use_apex_layer_norm_kernel")
@@ -65,4 +65,4 @@ def layer_norm_grad(
     `variance` holds 1 / sqrt(variance + epsilon), as it does on one of upstream's paths.
     """
     attrs = (epsilon, begin_norm_axis, resolve_variant(variant), variance_is_rstd)
-    return _BACKWARD((x, scale, bias, mean, variance, out_grad), attrs, wanted)
+    return _GRAD((x, scale, bias, mean, variance, out_grad), attrs, wanted)

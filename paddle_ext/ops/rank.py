@@ -7,7 +7,7 @@ from paddle_ext._runtime.dispatch import GradientOp, Op
 
 _FORWARD = Op("rank_attention", ("x", "rank_param"))
 OUT_ALONE = Op("rank_attention_out", _FORWARD.gradients)
-_BACKWARD = GradientOp("rank_attention_backward", _FORWARD.gradients)
+_GRAD = GradientOp("rank_attention_backward", _FORWARD.gradients)
 
 
 @traceable
@@ -50,7 +50,7 @@ def rank_attention_grad(
     The peers' features come from `input_help`, or from x when that is None. Ranks come from
     `rank_offset`, so `ins_rank` may be None too.
     """
-    x_grad, param_grad = _BACKWARD(
+    x_grad, param_grad = _GRAD(
         (x, rank_offset, rank_param, input_help, ins_rank, out_grad),
         (max_rank, max_size, allow_tf32),
         None if input_grad else ["rank_param"],

@@ -11,9 +11,9 @@ LAYER = Op("weight_only_layer", _FORWARD.gradients)
 FP8_LAYER = Op("weight_only_layer_fp8", _FORWARD.gradients)
 _ZERO_POINT_FORWARD = Op("weight_only_linear_zero_point", _FORWARD.gradients)
 ZERO_POINT_LAYER = Op("weight_only_layer_zero_point", _FORWARD.gradients)
-_BACKWARD = GradientOp("weight_only_linear_backward", ("x",))
-_FP8_BACKWARD = GradientOp("weight_only_linear_fp8_backward", ("x",))
-_ZERO_POINT_BACKWARD = GradientOp("weight_only_linear_backward_zero_point", ("x",))
+_GRAD = GradientOp("weight_only_linear_backward", ("x",))
+_FP8_GRAD = GradientOp("weight_only_linear_fp8_backward", ("x",))
+_ZERO_POINT_GRAD = GradientOp("weight_only_linear_backward_zero_point", ("x",))
 _PERMUTE = Op("permute_features", ("x",))
 
 
@@ -76,10 +76,10 @@ def weight_only_linear_grad(
     attrs = (weight_dtype, 0 if arch is None else arch, group_size)
     fp8 = is_fp8(precision, "weight_only_linear_grad: precision")
     if zero_point is not None:
-        return _ZERO_POINT_BACKWARD((*inputs[:4], zero_point, out_grad), attrs, None)[0]
+        return _ZERO_POINT_GRAD((*inputs[:4], zero_point, out_grad), attrs, None)[0]
     if fp8:
-        return _FP8_BACKWARD(inputs, (*attrs, True), None)[0]
-    return _BACKWARD(inputs, attrs, None)[0]
+        return _FP8_GRAD(inputs, (*attrs, True), None)[0]
+    return _GRAD(inputs, attrs, None)[0]
 
 
 @traceable

@@ -8,7 +8,7 @@ from paddle_ext._runtime.dispatch import GradientOp, Op
 _UNZIP = Op("winx_unzip")
 _LINEAR = Op("wintx_linear", ("x", "bias"))
 LAYER = Op("wintx_layer", _LINEAR.gradients)
-_BACKWARD = GradientOp("wintx_linear_backward", ("x",))
+_GRAD = GradientOp("wintx_linear_backward", ("x",))
 
 
 @traceable
@@ -61,4 +61,4 @@ def wintx_linear_grad(
 ) -> Tensor:
     """Returns x_grad = out_grad @ W^T. The values of x are not read."""
     inputs = (x, zipped_weight, local_scale, code_scale, code_zp, super_scale, out_grad)
-    return _BACKWARD(inputs, (quant_method,), None)[0]
+    return _GRAD(inputs, (quant_method,), None)[0]

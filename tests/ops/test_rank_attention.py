@@ -97,7 +97,7 @@ class TestRankAttention(OpTest):
         self.compare(self.any_table(100, 3).astype("int64"), 12, 20, "float64")
 
     def test_any_table_in_wide_tiles(self):
-        """Tiles of many rounds and of none, and steps that read a crowd's sum."""
+        """Tiles of many rounds and of none, and steps that read a hot row's sum."""
         table = self.any_table(9000, 3)
         self.compare(table, 61, 67)
         table[:, 2::2] = self.zipf(9000)
@@ -159,9 +159,9 @@ class TestRankAttention(OpTest):
                     np.testing.assert_array_equal(np.isfinite(result), np.isfinite(exact))
 
     def test_the_same_bits_every_time(self):
-        crowded = self.any_table(5000, 3)
-        crowded[:, 2::2] = self.zipf(5000)
-        for table, c in [(self.any_table(5000, 3), 48), (crowded, 128)]:
+        hot_rows = self.any_table(5000, 3)
+        hot_rows[:, 2::2] = self.zipf(5000)
+        for table, c in [(self.any_table(5000, 3), 48), (hot_rows, 128)]:
             arrays = self.sample(table, 32, c)
             first = self.results(arrays)
             for _ in range(5):

@@ -91,7 +91,7 @@ def _variants():
     yield RankAttention(rows=700, d=157, c=62, max_rank=2)
     yield RankAttention(rows=500, d=61, c=93, max_rank=2)
     yield RankAttention(rows=1700, d=13, c=124, max_rank=1)
-    yield RankAttention(rows=331, pages=None, crowded=True)
+    yield RankAttention(rows=331, pages=None, hot_rows=True)
 
     int4 = {"weight_dtype": "int4", "dtype": "bfloat16"}
     layouts = [{"group_size": 128}, int4, {"group_size": 64}, {"group_size": 128, **int4}, {}]

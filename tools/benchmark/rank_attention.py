@@ -12,7 +12,7 @@ from paddle_ext._runtime.dispatch import GradientOp
 from paddle_ext.check import families
 
 SHAPES = [(4096, 128, 128), (16384, 128, 128), (32768, 128, 128), (8192, 512, 256)]
-_BACKWARD = GradientOp("rank_attention_backward", ("x", "rank_param"))
+_GRAD = GradientOp("rank_attention_backward", ("x", "rank_param"))
 
 
 class Attention(Sample):
@@ -25,15 +25,15 @@ class Attention(Sample):
         c: int,
         max_rank: int = 3,
         pages: Sequence[int] = (),
-        crowded: bool = False,
+        hot_rows: bool = False,
     ) -> None:
-        """In a crowded table, every row names row 0 as each of its peers."""
+        """With `hot_rows`, every row names row 0 as each of its peers."""
         sizes = tuple(pages or [max_rank])
         super().__init__(
             families.RankAttention(rows=rows, d=d, c=c, max_rank=max_rank, pages=sizes)
         )
         self.x, self.table, self.param, self.dy = vars(self.torch).values()
-        if crowded:
+        if hot_rows:
             self.table[:, 2::2] = 0
             self.paddle["table"] = to_paddle(self.table)
         x, table, param, self.out_grad = self.paddle.values()
@@ -44,7 +44,7 @@ class Attention(Sample):
             self.table[:, 0] == torch.arange(1, max_rank + 1, device="cuda")[:, None]
         ).float()
         self.label = f"{rows} x {d} x {c}" + (f", R = {max_rank}" if max_rank != 3 else "")
-        self.label += ", skewed" if pages else ", crowded" if crowded else ""
+        self.label += ", skewed" if pages else ", hot rows" if hot_rows else ""
 
     def _exact(self) -> list[torch.Tensor]:
         """out, x_grad and rank_param_grad."""
@@ -95,7 +95,7 @@ class Attention(Sample):
         )
         yield Case(
             f"x's gradient, {self.label}",
-            lambda: _BACKWARD(
+            lambda: _GRAD(
                 (*self.inputs, None, None, self.out_grad), (self.max_rank, 0, False), ["x"]
             ),
             lambda: self._exact()[1:2],
@@ -123,6 +123,6 @@ def products() -> Iterator[Case]:
         yield from attention.products()
 
 
-def crowded() -> Iterator[Case]:
-    for is_crowded in (False, True):
-        yield [*Attention(20000, 128, 128, crowded=is_crowded).products()][1]
+def hot_rows() -> Iterator[Case]:
+    for is_hot in (False, True):
+        yield [*Attention(20000, 128, 128, hot_rows=is_hot).products()][1]

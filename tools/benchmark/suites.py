@@ -41,7 +41,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "rank_attention": rank_attention.products,
     "rank_attention_grad_random": partial(random_sizes.rank_attention, True),
     "rank_attention_random": partial(random_sizes.rank_attention, False),
-    "rank_attention_crowded": rank_attention.crowded,
+    "rank_attention_hot_rows": rank_attention.hot_rows,
     "linear_v2_grad": linear.backward,
     "linear_v2_grad_random": random_sizes.linear,
     "linear_v2": linear.forward,

@@ -30,7 +30,7 @@ class RankAttention(Family):
     index_dtype: str = option("int32", "int64")
     pages: tuple[int, ...] | None = option((1, 2, 3, 4), None)
     """The sizes of the page views. With None, slots are not ranks and peers come from anywhere."""
-    crowded: bool = option(False, True)
+    hot_rows: bool = option(False, True)
     """Without pages: the peers are the first few rows, which many pairs then name."""
     with_helpers: bool = option(True, False)
     max_rank: int = attribute(3, 1, 2, 5)
@@ -42,7 +42,7 @@ class RankAttention(Family):
             return samples.page_views(rng, self.rows, self.max_rank, self.pages)
         table = rng.integers(0, self.max_rank + 1, (self.rows, 2 * self.max_rank + 1))
         table[:, 2::2] = rng.integers(0, max(self.rows, 1), (self.rows, self.max_rank))
-        if self.crowded:
+        if self.hot_rows:
             table[:, 2::2] = np.sqrt(table[:, 2::2]) // 4
         table[[0, -1][: self.rows], :2] = 1
         return table

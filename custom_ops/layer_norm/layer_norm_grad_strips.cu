@@ -7,7 +7,7 @@
 // The width is a whole number of 16-byte vectors.
 //
 // Large tensors come here when the parameters are frozen. There are then no strips, and short
-// blocks keep the SMs more evenly busy than backward_fast.cu's persistent ones.
+// blocks keep the SMs more evenly busy than layer_norm_grad_fast.cu's persistent ones.
 #include "layer_norm/team.cuh"
 
 namespace paddle_ext::layer_norm {
@@ -70,7 +70,7 @@ DEVICE void SumStrip(const LayerNormGrad& norm, int strip_vectors) {
 template <typename T>
 DEVICE void DifferentiateRow(const LayerNormGrad& norm, const Teams& teams, int block) {
   using A = Acc<T>;
-  constexpr int N = kVectorSize<T>, V = kStripsBackwardVectors;
+  constexpr int N = kVectorSize<T>, V = kStripsGradVectors;
   using Values = Vector<T, N>;
   Team<A> team(teams);
   const int64_t row = int64_t{block} * teams.teams + team.in_block();
@@ -117,7 +117,7 @@ DEVICE void DifferentiateRow(const LayerNormGrad& norm, const Teams& teams, int 
 
 template <typename T>
 __global__ void __launch_bounds__(kMaxTeamLanes, 2)
-    StripsBackward(const __grid_constant__ LayerNormGrad norm, StripsBackwardPlan plan) {
+    LayerNormGradStrips(const __grid_constant__ LayerNormGrad norm, StripsGradPlan plan) {
   if (blockIdx.x < plan.strips) return SumStrip<T>(norm, plan.strip_vectors);
   DifferentiateRow<T>(norm, plan, blockIdx.x - plan.strips);
 }
@@ -125,10 +125,10 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 2)
 }  // namespace
 
 Status LaunchStrips(const LayerNormGrad& norm, const Queue& queue) {
-  const StripsBackwardPlan plan = PlanStrips(norm, queue.gpu);
+  const StripsGradPlan plan = PlanStrips(norm, queue.gpu);
   const int64_t row_blocks = norm.wants_x() ? CeilDiv(norm.rows, plan.teams) : 0;
   return DispatchFloat(norm.dtype, [&](auto type) {
-    return LaunchKernel(StripsBackward<decltype(type)>, GridOf(plan, plan.strips + row_blocks),
+    return LaunchKernel(LayerNormGradStrips<decltype(type)>, GridOf(plan, plan.strips + row_blocks),
                         queue, norm, plan);
   });
 }

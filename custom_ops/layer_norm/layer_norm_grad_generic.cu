@@ -1,9 +1,9 @@
 // The gradients of layer norm (see layer_norm.h) for rows of any width, from two reads.
 //
 // The first kernel gives each row a team of threads, which finds rowmean(g) and rowmean(g *
-// normalized). In the second a thread owns N columns and every `slabs`-th row: it writes x_grad and
-// keeps the parameter sums, one partial row for each slab. Rows go in batches, which bounds the
-// workspace.
+// normalized). In the second a thread owns N columns and every `splits`-th row: it writes x_grad
+// and keeps the parameter sums, one partial row for each split. Rows go in batches, which bounds
+// the workspace.
 #include "layer_norm/team.cuh"
 
 namespace paddle_ext::layer_norm {
@@ -16,7 +16,8 @@ DEVICE Vector<T, N> LoadAt(const void* tensor, int64_t offset) {
 
 template <typename T, int N>
 __global__ void __launch_bounds__(kMaxTeamLanes)
-    RowMeans(LayerNormGrad norm, Teams teams, int64_t first_row, Pair<Acc<T>>* row_means) {
+    LayerNormGradRowMeans(LayerNormGrad norm, Teams teams, int64_t first_row,
+                          Pair<Acc<T>>* row_means) {
   using A = Acc<T>;
   Team<A> team(teams);
   team.Connect();
@@ -44,20 +45,20 @@ __global__ void __launch_bounds__(kMaxTeamLanes)
 
 template <typename T, int N>
 __global__ void __launch_bounds__(kGenericColumnThreads)
-    Columns(LayerNormGrad norm, GenericBackwardPlan plan, int64_t first_row, int rows) {
+    LayerNormGradColumns(LayerNormGrad norm, GenericGradPlan plan, int64_t first_row, int rows) {
   using A = Acc<T>;
   using Sums = Vector<A, N>;
-  const int64_t slab = blockIdx.x / plan.tiles;
+  const int64_t split = blockIdx.x / plan.tiles;
   const int64_t column = (blockIdx.x % plan.tiles * blockDim.x + threadIdx.x) * N;
   if (column >= norm.width) return;
 
-  A* partial = static_cast<A*>(plan.partials) + slab * 2 * norm.width + column;
+  A* partial = static_cast<A*>(plan.partials) + split * 2 * norm.width + column;
   const bool resumes = first_row > 0 && norm.wants_params();
   Sums scale_sums = resumes ? Sums::Load(partial) : Sums{};
   Sums bias_sums = resumes ? Sums::Load(partial + norm.width) : Sums{};
   const Sums scale = LoadScaleVector<T, N>(norm, column);
 
-  for (int row = slab; row < rows; row += plan.slabs) {
+  for (int row = split; row < rows; row += plan.splits) {
     const int64_t offset = (first_row + row) * norm.width + column;
     const auto x = LoadAt<T, N>(norm.x, offset), dy = LoadAt<T, N>(norm.out_grad, offset);
     const Pair<A> statistics = LoadStatistics<A>(norm, first_row + row);
@@ -82,17 +83,17 @@ __global__ void __launch_bounds__(kGenericColumnThreads)
 }
 
 template <typename T, int N>
-Status LaunchBatches(const LayerNormGrad& norm, const GenericBackwardPlan& plan,
-                     const Queue& queue) {
+Status LaunchBatches(const LayerNormGrad& norm, const GenericGradPlan& plan, const Queue& queue) {
   const Teams teams = PlanGenericRows(norm, queue.gpu);
   for (int64_t first = 0; first < norm.rows; first += kGenericBatch) {
     const int rows = Min(kGenericBatch, norm.rows - first);
     if (norm.wants_x()) {
-      RETURN_IF_ERROR(LaunchKernel(RowMeans<T, N>, GridOf(teams, rows), queue, norm, teams, first,
-                                   static_cast<Pair<Acc<T>>*>(plan.row_means)));
+      RETURN_IF_ERROR(LaunchKernel(LayerNormGradRowMeans<T, N>, GridOf(teams, rows), queue, norm,
+                                   teams, first, static_cast<Pair<Acc<T>>*>(plan.row_means)));
     }
-    RETURN_IF_ERROR(LaunchKernel(Columns<T, N>, {plan.tiles * plan.slabs, kGenericColumnThreads},
-                                 queue, norm, plan, first, rows));
+    RETURN_IF_ERROR(LaunchKernel(LayerNormGradColumns<T, N>,
+                                 {plan.tiles * plan.splits, kGenericColumnThreads}, queue, norm,
+                                 plan, first, rows));
   }
   return {};
 }
@@ -101,13 +102,13 @@ Status LaunchBatches(const LayerNormGrad& norm, const GenericBackwardPlan& plan,
 
 Status LaunchGeneric(const LayerNormGrad& norm, const Queue& queue) {
   Arena arena(queue.workspace);
-  const GenericBackwardPlan plan = PlanGeneric(norm, queue.gpu, arena);
+  const GenericGradPlan plan = PlanGeneric(norm, queue.gpu, arena);
   RETURN_IF_ERROR(DispatchFloat(norm.dtype, [&](auto type) {
     using T = decltype(type);
     return DispatchVectorSize<T>(
         norm.width, [&](auto size) { return LaunchBatches<T, size()>(norm, plan, queue); });
   }));
-  return AddPartials(norm, plan.partials, plan.slabs, queue);
+  return AddPartials(norm, plan.partials, plan.splits, queue);
 }
 
 }  // namespace paddle_ext::layer_norm

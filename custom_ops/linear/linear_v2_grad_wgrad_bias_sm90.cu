@@ -3,8 +3,8 @@
 // This serves layers for which a separate pass for the bias would be a noticeable cost. The kernel
 // computes left^T @ right in the weight's own layout, so for an [n, k] weight `left` is out_grad.
 // Thread blocks are persistent, and take the tiles of the result in turn. The tiles that are left
-// over for the last wave are split into slabs, each with every `slabs`-th step of 64 rows, so that
-// they fill it. A second kernel adds the slabs' partial sums, unless a cluster can.
+// over for the last wave are cut into splits, each with every `splits`-th step of 64 rows, so
+// that they fill it. A second kernel adds the splits' partial sums, unless a cluster can.
 //
 // A producer thread fills a ring of stages with TMA, and each warpgroup multiplies for 64 rows of
 // the tile. Three more warps sum the columns of out_grad. All the tiles along k see the same
@@ -12,7 +12,7 @@
 #include "common/cluster_sum.cuh"
 #include "linear/boxes.cuh"
 #include "linear/carry.cuh"
-#include "linear/slabs.cuh"
+#include "linear/split_k.cuh"
 
 namespace paddle_ext::linear {
 namespace {
@@ -44,7 +44,7 @@ struct Block {
   using Sums = float[kColumns / 2];
 
   DEVICE void Produce(const TensorMaps& maps, const Item& item, int steps, Position& at) {
-    for (int step = item.slab; step < steps; step += item.slabs, at.Advance()) {
+    for (int step = item.split; step < steps; step += item.splits, at.Advance()) {
       auto& stage = stages[at.stage];
       Mbarrier* arrived = &full[at.stage];
       empty[at.stage].Wait(at.parity ^ 1);
@@ -59,12 +59,12 @@ struct Block {
     }
   }
 
-  DEVICE void Multiply(const LinearGrad& linear, const LinearPlan& plan, const Item& item,
+  DEVICE void Multiply(const LinearV2Grad& linear, const LinearPlan& plan, const Item& item,
                        int steps, Position& at) {
     const int group = Uniform(threadIdx.x / kWarpgroup);
     Sums sums = {};
     Carry<kMultiplyingWarps * kWarp, kColumns / 2> carry(plan.carries);
-    for (int left = CeilDiv(steps - item.slab, item.slabs);;) {
+    for (int left = CeilDiv(steps - item.split, item.splits);;) {
       const int run = left / CeilDiv(left, kLongestRun);
       MultiplyRun(sums, group, run, at);
       if ((left -= run) == 0) break;
@@ -73,7 +73,7 @@ struct Block {
     carry.AddTo(sums);
     if (!Gather(sums, plan)) return;
 
-    if (item.slabs > plan.cluster) {
+    if (item.splits > plan.cluster) {
       StorePartialTile(sums, plan.weight_sums + item.partial * kRows * kColumns);
     } else {
       StoreRounded(sums, static_cast<T*>(linear.weight_grad), linear.weight_rows(),
@@ -84,7 +84,7 @@ struct Block {
 
   // The summing warps of all the tiles along k take the chunks of 8 columns in turn. A lane reads
   // two rows of each.
-  DEVICE void SumColumns(const LinearGrad& linear, const LinearPlan& plan, const Item& item,
+  DEVICE void SumColumns(const LinearV2Grad& linear, const LinearPlan& plan, const Item& item,
                          int steps, Position& at) {
     const bool is_left = linear.transpose_weight;
     const int tile_k = is_left ? item.across : item.down,
@@ -101,7 +101,7 @@ struct Block {
     };
 
     Sums sums = {};
-    for (int step = item.slab; step < steps; step += item.slabs, at.Advance()) {
+    for (int step = item.split; step < steps; step += item.splits, at.Advance()) {
       const Box* boxes = is_left ? stages[at.stage].left : stages[at.stage].right;
       full[at.stage].Wait(at.parity);
       for_each_chunk([&](int own, int chunk) {
@@ -119,11 +119,11 @@ struct Block {
       const auto totals = Vector<float, 8>::From([&](int i) { return WarpSum(sums[own + i]); });
       const int column = (tile_n * chunks + chunk) * 8;
       if (column >= linear.n) return;
-      if (plan.leaves_partials()) {  // A whole tile leaves zeros for the slabs that it lacks.
-        for (int slab = item.slab + lane * item.slabs; slab < plan.slabs;
-             slab += kWarp * item.slabs) {
-          (slab == item.slab ? totals : Vector<float, 8>{})
-              .Store(plan.bias_sums + slab * linear.n + column);
+      if (plan.leaves_partials()) {  // A whole tile leaves zeros for the splits that it lacks.
+        for (int split = item.split + lane * item.splits; split < plan.splits;
+             split += kWarp * item.splits) {
+          (split == item.split ? totals : Vector<float, 8>{})
+              .Store(plan.bias_sums + split * linear.n + column);
         }
       } else if (lane == 0) {
         Vector<T, 8>::From([&](int i) {
@@ -167,9 +167,9 @@ struct Block {
 
 template <typename Block>
 __global__ void __launch_bounds__((Block::kConsumers + 1) * kWarp, 1)
-    ParamGradKernel(const __grid_constant__ TensorMaps maps,
-                    const __grid_constant__ LinearGrad linear,
-                    const __grid_constant__ LinearPlan plan) {
+    LinearV2GradWgradBias(const __grid_constant__ TensorMaps maps,
+                          const __grid_constant__ LinearV2Grad linear,
+                          const __grid_constant__ LinearPlan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   extern __shared__ __align__(1024) uint8_t memory[];
   Block& block = *reinterpret_cast<Block*>(memory);
@@ -206,7 +206,7 @@ __global__ void __launch_bounds__((Block::kConsumers + 1) * kWarp, 1)
 }
 
 template <typename T, int kTile = 0>
-Status LaunchTile(const TensorMaps& maps, const LinearGrad& linear, const LinearPlan& plan,
+Status LaunchTile(const TensorMaps& maps, const LinearV2Grad& linear, const LinearPlan& plan,
                   const Queue& queue) {
   if constexpr (kTile + 1 < std::size(kParamTiles)) {
     if (plan.tile != kTile) return LaunchTile<T, kTile + 1>(maps, linear, plan, queue);
@@ -214,14 +214,15 @@ Status LaunchTile(const TensorMaps& maps, const LinearGrad& linear, const Linear
   using Shared = Block<T, kTile>;
   const Grid grid{Min(plan.items(), queue.gpu.sm_count), (Shared::kConsumers + 1) * kWarp,
                   sizeof(Shared), plan.cluster, Start::kEarly};
-  RETURN_IF_ERROR(LaunchKernel(ParamGradKernel<Shared>, grid, queue, maps, linear, plan));
+  RETURN_IF_ERROR(LaunchKernel(LinearV2GradWgradBias<Shared>, grid, queue, maps, linear, plan));
   if (!plan.leaves_partials()) return {};
-  return LaunchAddSlabs<T, Shared::kRows, Shared::kColumns>(linear, plan, queue);
+  return LaunchReduceSplits<T, Shared::kRows, Shared::kColumns>(linear, plan, queue);
 }
 
 }  // namespace
 
-Status LaunchParamGrad(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue) {
+Status LaunchFusedWgradBias(const LinearV2Grad& linear, const LinearPlan& plan,
+                            const Queue& queue) {
   TensorMaps maps;
   RETURN_IF_ERROR(MapBoxes(&maps.left, linear.input, linear.m, linear.k));
   RETURN_IF_ERROR(MapBoxes(&maps.right, linear.out_grad, linear.m, linear.n));

@@ -1,4 +1,4 @@
-// The terms of x_grad, for a table in which many pairs name one row.
+// The terms of x_grad, for a table with a hot row: one that many pairs name.
 //
 // A thread block of product.cu takes a round for each term of a row. But the pairs that name row j
 // and use the same block, which we call a run, can share one:
@@ -14,7 +14,7 @@
 
 namespace paddle_ext::rank_attention {
 
-// A page view names each row at most R times. With this many more, the table counts as crowded.
+// A page view names each row at most R times. With this many more, a row counts as hot.
 inline constexpr int kMostExtraMentions = 16;
 
 // All the pairs, in the order of their keys and then their numbers. The whole grid constructs it.
@@ -65,15 +65,15 @@ class SortedPairs {
 // and those of the lowest level take one slot each. That leaves a run room before the next one's
 // slots.
 template <typename T>
-DEVICE void SumLongRuns(const RankProduct& product, const Crowds& crowds, const SortedPairs& pairs,
-                        const Span* runs) {
+DEVICE void SumLongRuns(const RankProduct& product, const HotRows& hot_rows,
+                        const SortedPairs& pairs, const Span* runs) {
   constexpr int kColumns = 4, kInFlight = 8;
-  const int64_t c = product.c, fan = Max(kWarp, 2 * crowds.smallest);
+  const int64_t c = product.c, fan = Max(kWarp, 2 * hot_rows.smallest);
   const int count = product.table.pairs(), lane = threadIdx.x % kWarp;
   // Adds every `gap`-th of the run's rows, from `first` on.
   const auto add = [&](const Span& run, int64_t first, int64_t gap) {
     const auto slot = [&](int64_t offset) {
-      return static_cast<T*>(crowds.sums) + (run.begin / crowds.smallest + offset / fan) * c;
+      return static_cast<T*>(hot_rows.sums) + (run.begin / hot_rows.smallest + offset / fan) * c;
     };
     const int64_t end = Min(run.count, first + fan * gap);
     for (int64_t column = lane; column - lane < c; column += kColumns * kWarp) {
@@ -103,7 +103,7 @@ DEVICE void SumLongRuns(const RankProduct& product, const Crowds& crowds, const 
     ForEachInGrid(RoundUp(count, kWarp), [&](int position) {
       const Span run = position < count ? runs[position] : Span{};
       const int offset = position - run.begin;
-      const bool is_node = run.count >= crowds.smallest && offset % (fan * gap) == 0 &&
+      const bool is_node = run.count >= hot_rows.smallest && offset % (fan * gap) == 0 &&
                            (gap == 1 || offset + gap < run.count);
       for (unsigned nodes = __ballot_sync(~0u, is_node); nodes; nodes &= nodes - 1) {
         const int node = position - lane + __ffs(nodes) - 1;
@@ -117,9 +117,9 @@ DEVICE void SumLongRuns(const RankProduct& product, const Crowds& crowds, const 
 // Fills plan.spans and plan.terms, given each row's count. The plan's other arrays serve as
 // scratch.
 template <typename T>
-DEVICE void ListCrowdedMentions(const RankProduct& product, const ProductPlan& plan) {
+DEVICE void ListHotMentions(const RankProduct& product, const ProductPlan& plan) {
   const RankTable& table = product.table;
-  const SortedPairs pairs(table, plan.crowds.digits, plan.crowds.order,
+  const SortedPairs pairs(table, plan.hot_rows.digits, plan.hot_rows.order,
                           reinterpret_cast<int*>(plan.terms));
 
   Span* runs = reinterpret_cast<Span*>(plan.links);  // The one that holds each position.
@@ -134,15 +134,15 @@ DEVICE void ListCrowdedMentions(const RankProduct& product, const ProductPlan& p
     const int mentions = plan.spans[row].count;
     Span span{mentions > 0 ? pairs.Find(pairs.FirstKeyOf(row)) : 0, 0};
     for (int position = span.begin; position < span.begin + mentions;) {
-      const bool is_summed = runs[position].count >= plan.crowds.smallest;
+      const bool is_summed = runs[position].count >= plan.hot_rows.smallest;
       const int block = pairs.KeyAt(position) - pairs.FirstKeyOf(row);
       plan.terms[span.begin + span.count++] = {
-          block, is_summed ? ~(position / plan.crowds.smallest) : pairs.RowAt(position)};
+          block, is_summed ? ~(position / plan.hot_rows.smallest) : pairs.RowAt(position)};
       position += is_summed ? runs[position].count : 1;
     }
     plan.spans[row] = span;
   });
-  SumLongRuns<T>(product, plan.crowds, pairs, runs);
+  SumLongRuns<T>(product, plan.hot_rows, pairs, runs);
 }
 
 }  // namespace paddle_ext::rank_attention

@@ -16,7 +16,7 @@ DEVICE int SliceLength(const RankTable& table, const ParamGradPlan& plan) {
 
 // Where a slice leaves its share of the bucket that starts at `bucket_begin`.
 template <typename T>
-DEVICE T* PartialOf(const RankParamGrad& grad, const ParamGradPlan& plan, int slice, int length,
+DEVICE T* PartialOf(const RankAttentionGrad& grad, const ParamGradPlan& plan, int slice, int length,
                     int bucket_begin) {
   const bool starts_here = bucket_begin >= slice * length;
   return static_cast<T*>(plan.partials) + (slice * 2 + starts_here) * grad.d * grad.c;
@@ -27,7 +27,7 @@ struct SumSlices {
   static constexpr bool kDepthLastInA = false, kDepthLastInB = false, kRecomputes = false;
   static constexpr int kRun = 512;
 
-  RankParamGrad grad;
+  RankAttentionGrad grad;
   ParamGradPlan plan;
 
   template <typename Gemm>
@@ -76,7 +76,7 @@ struct SumSlices {
 // Finishes the blocks that no single slice wrote. Four lanes share N elements and take the slices
 // in turn. An index out of range makes the whole gradient NaN.
 template <typename T, int N>
-__global__ void AddSlices(RankParamGrad grad, ParamGradPlan plan, unsigned blocks_per_bucket) {
+__global__ void AddSlices(RankAttentionGrad grad, ParamGradPlan plan, unsigned blocks_per_bucket) {
   const int block = blockIdx.x / blocks_per_bucket, turn = threadIdx.x % 4;
   const int64_t index =
       (int64_t{blockIdx.x % blocks_per_bucket} * blockDim.x + threadIdx.x) / 4 * N;
@@ -104,7 +104,7 @@ __global__ void AddSlices(RankParamGrad grad, ParamGradPlan plan, unsigned block
 
 }  // namespace
 
-Status Launch(const RankParamGrad& grad, const Queue& queue) {
+Status Launch(const RankAttentionGrad& grad, const Queue& queue) {
   Arena arena(queue.workspace);
   const ParamGradPlan plan = Plan(grad, queue.gpu, arena);
   RETURN_IF_ERROR(LaunchIndex(grad, plan, queue));

@@ -38,7 +38,7 @@ struct Share {
 };
 
 template <typename T, int N>
-__global__ void __launch_bounds__(kThreads) UnzipInt2(WinxUnzip unzip) {
+__global__ void __launch_bounds__(kThreads) WinxUnzipInt2(WinxUnzip unzip) {
   using namespace int2_format;
   using Bytes = Integers<uint8_t, N>;
   constexpr int kPackedRows = PackedRowsPerGroup(WintxFormat::kInt2) / kInt2Parts;
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(kThreads) UnzipInt2(WinxUnzip unzip) {
 
 // A thread takes a whole group, since every part would need its last word for the scale.
 template <typename T, int N>
-__global__ void __launch_bounds__(kThreads) UnzipInt25(WinxUnzip unzip) {
+__global__ void __launch_bounds__(kThreads) WinxUnzipInt25(WinxUnzip unzip) {
   using namespace int25_format;
   using Words = Integers<uint16_t, N>;
   const Share share = Share::Of<N, 1>(unzip);
@@ -121,8 +121,8 @@ Status Launch(const WinxUnzip& unzip, const Queue& queue) {
         return LaunchKernel(kernel, {strips * CeilDiv(unzip.columns, kThreads * N), kThreads},
                             queue, unzip);
       };
-      return unzip.format == WintxFormat::kInt2 ? launch(UnzipInt2<T, N>, kInt2Parts)
-                                                : launch(UnzipInt25<T, N>, 1);
+      return unzip.format == WintxFormat::kInt2 ? launch(WinxUnzipInt2<T, N>, kInt2Parts)
+                                                : launch(WinxUnzipInt25<T, N>, 1);
     });
   });
 }

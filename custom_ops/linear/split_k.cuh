@@ -1,4 +1,4 @@
-// The partial sums of LinearKernel::kParamGrad, and the kernel that adds up their slabs.
+// The partial sums of LinearKernel::kFusedWgradBias, and the kernel that adds up their splits.
 //
 // A split tile's sums are stored as wgmma holds them, so that a warp writes 512 adjacent bytes at a
 // time: [rows / 16, columns / 8, lane, 4]. A lane's four values are two adjacent columns of two
@@ -22,8 +22,8 @@ DEVICE void StorePartialTile(const float (&sums)[kCount], float* tile) {
 
 template <typename T, int kRows, int kColumns>
 __global__ void __launch_bounds__(PartialSummer::kThreads, 8)
-    AddSlabs(const __grid_constant__ LinearGrad linear, const __grid_constant__ LinearPlan plan,
-             PartialSummer summer, int weight_blocks) {
+    ReduceSplits(const __grid_constant__ LinearV2Grad linear,
+                 const __grid_constant__ LinearPlan plan, PartialSummer summer, int weight_blocks) {
   constexpr int kSize = kRows * kColumns;
   const bool is_bias = blockIdx.x >= weight_blocks;
   const int first = summer.FirstColumn<4>(blockIdx.x - is_bias * weight_blocks);
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(PartialSummer::kThreads, 8)
   WaitForPreviousKernel();
 
   const auto total = summer.Sum<float, 4>((is_bias ? plan.bias_sums : plan.weight_sums) + first,
-                                          pairs[0] ? plan.slabs : 0,
+                                          pairs[0] ? plan.splits : 0,
                                           is_bias ? linear.n : plan.split_tiles() * kSize);
   for (int i = 0; i < 2; ++i) {
     if (!pairs[i] || !summer.HasTotal()) continue;
@@ -53,12 +53,12 @@ __global__ void __launch_bounds__(PartialSummer::kThreads, 8)
 }
 
 template <typename T, int kRows, int kColumns>
-Status LaunchAddSlabs(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue) {
-  const PartialSummer summer(plan.slabs);
+Status LaunchReduceSplits(const LinearV2Grad& linear, const LinearPlan& plan, const Queue& queue) {
+  const PartialSummer summer(plan.splits);
   const int weight_blocks = summer.Blocks(plan.split_tiles() * kRows * kColumns, 4);
   const Grid grid{weight_blocks + summer.Blocks(linear.n, 4), PartialSummer::kThreads, 0, 1,
                   Start::kEarly};
-  return LaunchKernel(AddSlabs<T, kRows, kColumns>, grid, queue, linear, plan, summer,
+  return LaunchKernel(ReduceSplits<T, kRows, kColumns>, grid, queue, linear, plan, summer,
                       weight_blocks);
 }
 

@@ -35,10 +35,10 @@ DEVICE void CopyAndPad(T* to, const T* from, int count) {
 // Adds the sums of a block's teams, by column, into its row of partials. In shared memory they lie
 // as [team][scale or bias][vector][lane][element], which is column order within one block.
 template <typename T, bool kRagged>
-DEVICE void WritePartials(const Vector<Acc<T>, kVectorSize<T>> (&sums)[2][kBackwardVectors],
-                          int width, const Teams& teams, const Team<Acc<T>, true>& team,
-                          Acc<T>* shared, Acc<T>* partials) {
-  constexpr int N = kVectorSize<T>, V = kBackwardVectors, kStep = kRagged ? 1 : kVectorSize<Acc<T>>;
+DEVICE void WritePartials(const Vector<Acc<T>, kVectorSize<T>> (&sums)[2][kGradVectors], int width,
+                          const Teams& teams, const Team<Acc<T>, true>& team, Acc<T>* shared,
+                          Acc<T>* partials) {
+  constexpr int N = kVectorSize<T>, V = kGradVectors, kStep = kRagged ? 1 : kVectorSize<Acc<T>>;
   using Run = Vector<Acc<T>, kStep>;
   const int run = teams.lanes * N, span = 2 * V * run;
   const int in_team = threadIdx.x - team.in_block() * teams.lanes;
@@ -68,10 +68,10 @@ DEVICE void WritePartials(const Vector<Acc<T>, kVectorSize<T>> (&sums)[2][kBackw
 // kAdds is for the ops with a residual, which may have sum_grad and residual_grad.
 template <typename T, bool kRagged, bool kAdds>
 __global__ void __launch_bounds__(kMaxTeamLanes, 1)
-    FastBackward(const __grid_constant__ LayerNormGrad norm, FastBackwardPlan plan, int stride,
-                 Acc<T>* partials) {
+    LayerNormGradFast(const __grid_constant__ LayerNormGrad norm, FastGradPlan plan, int stride,
+                      Acc<T>* partials) {
   using A = Acc<T>;
-  constexpr int N = kVectorSize<T>, V = kBackwardVectors, kTensors = kAdds ? 3 : 2;
+  constexpr int N = kVectorSize<T>, V = kGradVectors, kTensors = kAdds ? 3 : 2;
   using Values = Vector<T, N>;
   extern __shared__ uint4 shared[];
 
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
 
   // A warp's ring is [stage][tensor][vector][lane]. Rows are known by the offset of their start.
   constexpr int kStageSize = kTensors * V * kWarp;
-  uint4* ring = shared + threadIdx.x / kWarp * kBackwardStages * kStageSize + threadIdx.x % kWarp;
+  uint4* ring = shared + threadIdx.x / kWarp * kGradStages * kStageSize + threadIdx.x % kWarp;
   const auto slot = [&](int stage, int tensor, int v) {
     return ring + stage * kStageSize + (tensor * V + v) * kWarp;
   };
@@ -114,7 +114,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
 
   int64_t row = team.id(), start = row * width;
 #pragma unroll
-  for (int stage = 0; stage < kBackwardStages; ++stage) fetch(stage, start + stage * step);
+  for (int stage = 0; stage < kGradStages; ++stage) fetch(stage, start + stage * step);
   Pair<A> statistics = start < end ? LoadStatistics<A>(norm, row) : Pair<A>{0, 1};
   Vector<A, N> scale[V], column_sums[2][V] = {};
 #pragma unroll
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
     const A rstd = RstdOf(norm, statistics.second), shift = -statistics.first * rstd;
     row += stride;
     statistics = start + step < end ? LoadStatistics<A>(norm, row) : Pair<A>{0, 1};
-    WaitForCopies<kBackwardStages - 1>();
+    WaitForCopies<kGradStages - 1>();
 #pragma unroll 1
     for (int i = 0; i < windows[0].begin; ++i) {  // The end of the row before.
       reinterpret_cast<T*>(slot(stage, 0, 0))[i] = reinterpret_cast<T*>(slot(stage, 1, 0))[i] = T{};
@@ -151,8 +151,8 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
         column_sums[1][v].words[i] += dy[i];
       }
     }
-    fetch(stage, start + kBackwardStages * step);
-    stage = stage + 1 == kBackwardStages ? 0 : stage + 1;
+    fetch(stage, start + kGradStages * step);
+    stage = stage + 1 == kGradStages ? 0 : stage + 1;
     if (!norm.wants_x()) continue;
 
     sums = team.Sum(sums);
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
 
 // A cluster must lie within one GPC, so fewer may be resident than the number of SMs suggests.
 template <typename Kernel>
-Status LimitToResident(Kernel kernel, const Queue& queue, int at_least, FastBackwardPlan& plan) {
+Status LimitToResident(Kernel kernel, const Queue& queue, int at_least, FastGradPlan& plan) {
   if (plan.cluster == 1) return {};
   const Grid grid = GridOf(plan, plan.clusters, plan.shared_bytes);
   RETURN_IF_ERROR(AllowSharedMemory(kernel, grid, queue));
@@ -194,15 +194,15 @@ Status LimitToResident(Kernel kernel, const Queue& queue, int at_least, FastBack
 }  // namespace
 
 Status LaunchFast(const LayerNormGrad& norm, const Queue& queue) {
-  FastBackwardPlan plan = PlanFast(norm, queue.gpu);
+  FastGradPlan plan = PlanFast(norm, queue.gpu);
   RETURN_IF_ERROR(DispatchFloat(norm.dtype, [&](auto type) {
     using T = decltype(type);
     constexpr int N = kVectorSize<T>;
     const bool ragged = norm.width % N != 0;
-    const auto kernel = norm.adds()
-                            ? ragged ? FastBackward<T, true, true> : FastBackward<T, false, true>
-                        : ragged ? FastBackward<T, true, false>
-                                 : FastBackward<T, false, false>;
+    const auto kernel =
+        norm.adds() ? ragged ? LayerNormGradFast<T, true, true> : LayerNormGradFast<T, false, true>
+        : ragged    ? LayerNormGradFast<T, true, false>
+                    : LayerNormGradFast<T, false, false>;
     RETURN_IF_ERROR(LimitToResident(kernel, queue, N, plan));
     int stride = plan.clusters * plan.teams;
     if (ragged && stride < norm.rows) stride -= stride % N;

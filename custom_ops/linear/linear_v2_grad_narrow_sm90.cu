@@ -1,6 +1,6 @@
 // All three gradients of a narrow linear layer (linear.h) from one read of out_grad, for Hopper.
 //
-// Such a layer is bound by memory. A block takes 128 values of k, all of n, and every `slabs`-th
+// Such a layer is bound by memory. A block takes 128 values of k, all of n, and every `splits`-th
 // step of 64 rows; its part of the weight stays in shared memory. TMA brings each step's input and
 // out_grad as boxes of 64 x 64. Each warpgroup owns 64 values of k: it writes their input_grad for
 // the step, and adds to their weight_grad in registers. While wgmma runs, a warp for each box sums
@@ -56,15 +56,33 @@ class BoxColumnSums {
   float sums_[8] = {};
 };
 
+// As StoreRounded, but keeps fp32, and may store the matrix's transpose.
+template <bool kTransposed, int kCount>
+DEVICE void StoreSums(const float (&acc)[kCount], float* matrix, int rows, int columns,
+                      int first_row, int first_column) {
+  const int lane = threadIdx.x % kWarp;
+#pragma unroll
+  for (int i = 0; i < kCount; i += 2) {
+    const int row = first_row + threadIdx.x % kWarpgroup / kWarp * 16 + i % 4 / 2 * 8 + lane / 4;
+    const int column = first_column + i / 4 * 8 + lane % 4 * 2;
+    if (row >= rows || column >= columns) continue;
+    if constexpr (kTransposed) {
+      matrix[column * rows + row] = acc[i], matrix[(column + 1) * rows + row] = acc[i + 1];
+    } else {
+      *reinterpret_cast<float2*>(matrix + row * columns + column) = {acc[i], acc[i + 1]};
+    }
+  }
+}
+
 template <typename T, int kBoxes, bool kTransposed>
 __global__ void __launch_bounds__(kThreads, 1)
-    NarrowKernel(const __grid_constant__ TensorMaps maps, const __grid_constant__ LinearGrad linear,
-                 LinearPlan plan) {
+    LinearV2GradNarrow(const __grid_constant__ TensorMaps maps,
+                       const __grid_constant__ LinearV2Grad linear, LinearPlan plan) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   constexpr int kStages = Shared<kBoxes>::kStages;
   extern __shared__ __align__(1024) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<kBoxes>*>(memory);
-  const int slab = blockIdx.x / plan.tiles_k, tile_k = blockIdx.x % plan.tiles_k;
+  const int split = blockIdx.x / plan.tiles_k, tile_k = blockIdx.x % plan.tiles_k;
   const int first_k = tile_k * kNarrowTile, steps = CeilDiv(linear.m, kBoxSide);
   const int warp = Uniform(threadIdx.x / kWarp), group = warp / 4;
 
@@ -88,7 +106,7 @@ __global__ void __launch_bounds__(kThreads, 1)
       CopyBox(&shared.weight[i / kBoxes][i % kBoxes], maps.weight, kTransposed ? k : n,
               kTransposed ? n : k, &shared.has_weight);
     }
-    for (int stage = 0; stage < kStages; ++stage) fetch(stage, slab + stage * plan.slabs);
+    for (int stage = 0; stage < kStages; ++stage) fetch(stage, split + stage * plan.splits);
   }
   __syncthreads();
   shared.has_weight.Wait(0);
@@ -98,7 +116,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   float weight_sums[kBoxes * kBoxSide / 2] = {};
   Pin(weight_sums);
   RingPosition<kStages> at;
-  for (int step = slab, turn = 0; step < steps; step += plan.slabs, ++turn, at.Advance()) {
+  for (int step = split, turn = 0; step < steps; step += plan.splits, ++turn, at.Advance()) {
     const auto& stage = shared.stages[at.stage];
     float input_grad[kBoxSide / 2] = {};
     Pin(input_grad);
@@ -126,11 +144,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     WgmmaWait<0>();
     Pin(weight_sums);
     __syncthreads();
-    if (threadIdx.x == 0) fetch(at.stage, step + kStages * plan.slabs);
+    if (threadIdx.x == 0) fetch(at.stage, step + kStages * plan.splits);
   }
 
   LetNextKernelStart();
-  StoreSums<kTransposed>(weight_sums, plan.weight_sums + slab * linear.k * linear.n, linear.k,
+  StoreSums<kTransposed>(weight_sums, plan.weight_sums + split * linear.k * linear.n, linear.k,
                          linear.n, first_k + group * kBoxSide, 0);
   if (bias_box < kBoxes)
     bias_sums.Store(plan.bias_sums + blockIdx.x * linear.n, bias_box * kBoxSide, linear.n);
@@ -141,13 +159,13 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-Status LaunchNarrow(const LinearGrad& linear, const LinearPlan& plan, const Queue& queue) {
+Status LaunchNarrow(const LinearV2Grad& linear, const LinearPlan& plan, const Queue& queue) {
   const int64_t k = linear.k, n = linear.n;
   TensorMaps maps;
   RETURN_IF_ERROR(MapBoxes(&maps.input, linear.input, linear.m, k));
   RETURN_IF_ERROR(MapBoxes(&maps.out_grad, linear.out_grad, linear.m, n));
-  RETURN_IF_ERROR(MapBoxes(&maps.weight, linear.weight, linear.transpose_weight ? n : k,
-                           linear.weight_stride()));
+  RETURN_IF_ERROR(
+      MapBoxes(&maps.weight, linear.weight, linear.weight_rows(), linear.weight_stride()));
   return DispatchHalf(linear.dtype, [&](auto type) {
     return DispatchBool(linear.transpose_weight, [&](auto transposed) {
       using T = decltype(type);
@@ -155,9 +173,10 @@ Status LaunchNarrow(const LinearGrad& linear, const LinearPlan& plan, const Queu
         return LaunchKernel(kernel, {plan.items(), kThreads, shared_bytes}, queue, maps, linear,
                             plan);
       };
-      if (n <= kBoxSide) return launch(NarrowKernel<T, 1, transposed()>, sizeof(Shared<1>));
-      if (n <= 2 * kBoxSide) return launch(NarrowKernel<T, 2, transposed()>, sizeof(Shared<2>));
-      return launch(NarrowKernel<T, 4, transposed()>, sizeof(Shared<4>));
+      if (n <= kBoxSide) return launch(LinearV2GradNarrow<T, 1, transposed()>, sizeof(Shared<1>));
+      if (n <= 2 * kBoxSide)
+        return launch(LinearV2GradNarrow<T, 2, transposed()>, sizeof(Shared<2>));
+      return launch(LinearV2GradNarrow<T, 4, transposed()>, sizeof(Shared<4>));
     });
   });
 }

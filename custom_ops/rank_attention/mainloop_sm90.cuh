@@ -12,10 +12,10 @@
 
 namespace paddle_ext::rank_attention {
 
-inline constexpr int kPipelineThreads = 4 * kWarpgroup;
+inline constexpr int kSm90Threads = 4 * kWarpgroup;
 
 template <int kTileColumns, typename Job>
-class Pipeline {
+class MainloopSm90 {
   using Engine = WgmmaEngine<kTileColumns>;
   enum class Order { kMultiply, kStore, kStop };
 
@@ -41,12 +41,12 @@ class Pipeline {
   };
 
   // Every thread of the block makes one, and then takes its role.
-  DEVICE explicit Pipeline(Shared& shared) : shared_(shared) {
+  DEVICE explicit MainloopSm90(Shared& shared) : shared_(shared) {
     if (threadIdx.x < kStages) {
       // Every thread arrives for itself, as racecheck needs, and a fetcher again for its copies.
       shared.fetched[threadIdx.x].Init(2 * kFetchThreads);
       shared.split[threadIdx.x].Init(kWarpgroup);
-      shared.empty[threadIdx.x].Init(kPipelineThreads - kFetchThreads);
+      shared.empty[threadIdx.x].Init(kSm90Threads - kFetchThreads);
     }
     __syncthreads();
   }
@@ -151,10 +151,9 @@ class Pipeline {
 };
 
 template <int kColumns, typename Job>
-__global__ void __launch_bounds__(kPipelineThreads, 1)
-    RunInPipeline(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kSm90Threads, 1) GemmSm90(const __grid_constant__ Job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  using Gemm = Pipeline<kColumns, Job>;
+  using Gemm = MainloopSm90<kColumns, Job>;
   extern __shared__ __align__(1024) uint8_t memory[];
   Gemm gemm(*reinterpret_cast<typename Gemm::Shared*>(memory));
   constexpr int kForMultiplier = kColumns > 128 ? 208 : 184,
@@ -176,9 +175,9 @@ __global__ void __launch_bounds__(kPipelineThreads, 1)
 }
 
 template <int kColumns, typename Job>
-Status LaunchInPipeline(const Job& job, int64_t blocks, const Queue& queue) {
-  const Grid grid{blocks, kPipelineThreads, sizeof(typename Pipeline<kColumns, Job>::Shared)};
-  return LaunchKernel(RunInPipeline<kColumns, Job>, grid, queue, job);
+Status LaunchSm90(const Job& job, int64_t blocks, const Queue& queue) {
+  const Grid grid{blocks, kSm90Threads, sizeof(typename MainloopSm90<kColumns, Job>::Shared)};
+  return LaunchKernel(GemmSm90<kColumns, Job>, grid, queue, job);
 }
 
 }  // namespace paddle_ext::rank_attention

@@ -8,7 +8,7 @@
 namespace paddle_ext::rank_attention {
 
 template <typename Engine, typename Job>
-class Lockstep {
+class MainloopSm80 {
  public:
   using Element = typename Engine::Element;
   static constexpr int kRows = Engine::kRows, kColumns = Engine::kColumns, kStages = 3;
@@ -20,7 +20,7 @@ class Lockstep {
     int rows[kRows];
   };
 
-  DEVICE Lockstep(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
+  DEVICE MainloopSm80(const Job& job, Shared& shared) : job_(job), shared_(shared) {}
 
   template <typename Fetch>
   DEVICE void Accumulate(int depth, Fetch fetch) {
@@ -75,17 +75,17 @@ class Lockstep {
 };
 
 template <typename Engine, typename Job>
-__global__ void __launch_bounds__(kFetchThreads, 3) RunInLockstep(const __grid_constant__ Job job) {
-  using Gemm = Lockstep<Engine, Job>;
+__global__ void __launch_bounds__(kFetchThreads, 3) GemmSm80(const __grid_constant__ Job job) {
+  using Gemm = MainloopSm80<Engine, Job>;
   extern __shared__ uint4 stages[];
   Gemm gemm(job, *reinterpret_cast<typename Gemm::Shared*>(stages));
   job(gemm);
 }
 
 template <typename Engine, typename Job>
-Status LaunchInLockstep(const Job& job, int64_t blocks, const Queue& queue) {
-  const Grid grid{blocks, kFetchThreads, sizeof(typename Lockstep<Engine, Job>::Shared)};
-  return LaunchKernel(RunInLockstep<Engine, Job>, grid, queue, job);
+Status LaunchSm80(const Job& job, int64_t blocks, const Queue& queue) {
+  const Grid grid{blocks, kFetchThreads, sizeof(typename MainloopSm80<Engine, Job>::Shared)};
+  return LaunchKernel(GemmSm80<Engine, Job>, grid, queue, job);
 }
 
 }  // namespace paddle_ext::rank_attention
