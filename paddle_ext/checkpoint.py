@@ -26,6 +26,7 @@ DTYPES |= {
 # Room for 200,000 tensors. Parsed JSON takes far more memory than its text, so both are limited.
 _MAX_JSON_BYTES, _MAX_JSON_ITEMS = 32 << 20, 2 << 20
 
+_PICKLES = (".pdparams", ".bin", ".pt", ".pth", ".pkl")
 _CONVERT = (
     "We never unpickle, since that can run code. If you trust the file, load it with its framework "
     "and save its arrays with safetensors.numpy.save_file"
@@ -45,10 +46,14 @@ class Spec(NamedTuple):
         return "float" in self.dtype
 
 
-def parse_object(text: bytes, where: str) -> dict[str, Any]:
-    """A JSON object, in bounded time and memory."""
+def _check_size(text: bytes, where: str) -> None:
     if len(text) > _MAX_JSON_BYTES or sum(map(text.count, b"[{,")) > _MAX_JSON_ITEMS:
         raise ValueError(f"{where} is too large; it must be under 32 MiB and two million items")
+
+
+def parse_object(text: bytes, where: str) -> dict[str, Any]:
+    """A JSON object, in bounded time and memory."""
+    _check_size(text, where)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -58,66 +63,41 @@ def parse_object(text: bytes, where: str) -> dict[str, Any]:
     return value
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         return parse_object(file.read(_MAX_JSON_BYTES + 1), str(path))
 
 
-def _are_sizes(values: Any) -> bool:
-    return (
-        isinstance(values, list)
-        and len(values) <= 32
-        and all(type(v) is int and 0 <= v < 1 << 48 for v in values)
-    )
-
-
-def _what_is_wrong(start: bytes) -> str:
-    """With a file that is shorter than its first eight bytes say. A header starts with a brace."""
-    if start[8:] in (b"{", b""):
-        return "is cut off in its header, or is not a safetensors file"
-    if start.startswith((b"\x80", b"PK")):
-        return f"is not a safetensors file: it is a pickle, as .pdparams and .bin are. {_CONVERT}"
-    return "is not a safetensors file"
-
-
-def _read_header(path: Path) -> dict[str, Spec]:
-    """The library checks a header too, but at any cost in memory, and it names no tensor."""
+def open_safetensors(path: Path) -> Any:
+    """The library's reader, which would parse a header of any size."""
+    if path.suffix in _PICKLES:
+        raise ValueError(f"{path} is a pickle, and not a safetensors file. {_CONVERT}")
     with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        room = path.stat().st_size - 8 - length
-        if room < 0:
-            file.seek(0)
-            raise ValueError(f"{path} {_what_is_wrong(file.read(9))}")
-        header = parse_object(file.read(min(length, _MAX_JSON_BYTES + 1)), f"the header of {path}")
-    header.pop("__metadata__", None)
-    specs, ends = {}, {}
-    for name, entry in header.items():
-        match entry:
-            case {"dtype": str(dtype), "shape": shape, "data_offsets": [begin, end]} if _are_sizes(
-                shape
-            ) and _are_sizes([begin, end]):
-                if dtype not in DTYPES:
-                    raise ValueError(
-                        f"{name} in {path} has dtype {dtype}; it must be one of {', '.join(DTYPES)}"
-                    )
-                specs[name], ends[name] = Spec(shape, DTYPES[dtype]), end
-                if specs[name].nbytes != end - begin:
-                    raise ValueError(
-                        f"{name} in {path} has {end - begin} bytes; "
-                        f"{dtype} of shape {shape} needs {specs[name].nbytes}"
-                    )
-            case _:
-                raise ValueError(
-                    f"{name} in {path} must have a valid dtype, shape and data_offsets"
-                )
-    if cut := [(end, name) for name, end in ends.items() if end > room]:
-        raise ValueError(f"{path} is cut off in the tensor {min(cut)[1]}")
-    return specs
+        if (length := int.from_bytes(file.read(8), "little")) < path.stat().st_size:
+            _check_size(file.read(min(length, _MAX_JSON_BYTES + 1)), f"the header of {path}")
+    try:
+        return safe_open(path, "np", backend="pread")  # Mapped pages would stay resident.
+    except (SafetensorError, MemoryError) as error:
+        raise ValueError(f"{path} is cut off, or is not a safetensors file ({error})") from None
+
+
+def _specs(file: Any, path: Path) -> dict[str, Spec]:
+    slices = {name: file.get_slice(name) for name in file.offset_keys()}
+    codes = {name: each.get_dtype() for name, each in slices.items()}
+    for name in (name for name, code in codes.items() if code not in DTYPES):
+        is_nvfp4 = any(each.endswith(("weight_scale_2", "weight_global_scale")) for each in codes)
+        is_fp8 = any(code.startswith(("F8_E4", "F8_E5")) for code in codes.values())
+        raise ValueError(
+            f"{name} in {path} has dtype {codes[name]}, so the checkpoint is in "
+            f"{'NVFP4' if is_nvfp4 else 'fp8' if is_fp8 else 'MXFP4 or a format like it'}, which "
+            "paddle_ext does not read; floats must have 16 bits or more"
+        )
+    return {name: Spec(each.get_shape(), DTYPES[codes[name]]) for name, each in slices.items()}
 
 
 def _read_index(path: Path) -> dict[str, Path]:
     """Each tensor's shard. A shard may be a link, as it is in Hugging Face's cache."""
-    shards = _read_json(path).get("weight_map")
+    shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict):
         raise ValueError(f"{path} has no weight_map; it must be the index of a sharded checkpoint")
     found: dict[str, Path] = {}
@@ -140,7 +120,7 @@ def _entry_file(path: Path) -> Path:
             f"{path} is not a file or a folder; it must be a safetensors checkpoint"
         )
     found = [*path.glob("*.safetensors.index.json")] or [*path.glob("*.safetensors")]
-    if not found and (pickles := sorted(path.glob("*.pdparams"))):
+    if not found and (pickles := sorted(p for p in path.iterdir() if p.suffix in _PICKLES)):
         raise ValueError(f"{path} holds {pickles[0].name} and no safetensors file. {_CONVERT}")
     if len(found) != 1:
         raise ValueError(
@@ -165,14 +145,10 @@ class Checkpoint:
         self.metadata: dict[str, str] = {}
         self._files: dict[str, Any] = {}
         for shard in self.shards:
-            specs = _read_header(shard)
-            try:
-                file = safe_open(shard, "np", backend="pread")  # Mapped pages would stay resident.
-            except (SafetensorError, MemoryError) as error:
-                raise ValueError(f"{shard} cannot be read as safetensors ({error})") from None
+            file = open_safetensors(shard)
             metadata = file.metadata() or {}
             self.metadata |= metadata
-            for name, spec in specs.items():
+            for name, spec in _specs(file, shard).items():
                 # Paddle has no uint16, and its tools store bfloat16 under that name.
                 if spec.dtype == "uint16" and metadata.get("format") != "pt":
                     spec = spec._replace(dtype=DTYPES["BF16"])
@@ -186,7 +162,7 @@ class Checkpoint:
     def config(self, name: str = "config.json") -> dict[str, Any]:
         """The JSON file beside the checkpoint, or nothing."""
         path = self.path.with_name(name)
-        return _read_json(path) if path.is_file() else {}
+        return read_json(path) if path.is_file() else {}
 
     def spec(self, name: str) -> Spec:
         if name not in self.specs:

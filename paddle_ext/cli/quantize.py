@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a safetensors file, an index of shards, their folder, or a name on the hub",
     )
     parser.add_argument("target", metavar="OUT", help="the file to write, for load_quantized")
+    parser.add_argument("--revision", help="a branch, tag or commit of IN on the hub")
     parser.add_argument("--algo", help="weight_only_int8 (the default), _int4, _int2 or _int2.5")
     parser.add_argument("--group-size", type=int, help="64 or 128 (default: one scale a channel)")
     for flag, effect in [
@@ -80,4 +81,4 @@ def run(source: str, target: str, **options: Any) -> None:
         command = quantize_experts if options.pop("fastdeploy", False) else quantize_checkpoint
     if options.pop("folder", False):
         command = quantize_to_folder
-    command(local_path(source), Path(target), **options)
+    command(local_path(source, options.pop("revision", None)), Path(target), **options)

@@ -16,7 +16,8 @@ from paddle_ext.fastdeploy.experts import SHUFFLED, key_of, shuffled_prefixes
 from paddle_ext.formats import INT2, half_for
 from paddle_ext.formats.base import CHUNK
 from paddle_ext.formats.experts import LAYERS, encode_experts, expert_format
-from paddle_ext.models.io import folders, layouts, model_files
+from paddle_ext.models.io import layouts
+from paddle_ext.models.io.writing import KIND, Contents, refuse_to_replace, write_file
 from paddle_ext.models.layers.patterns import Patterns, named_by
 
 _EXPERT_LAYER = re.compile(r"(.*\.experts)\.(\d+)\.(up_gate|gate|up|down)_proj")
@@ -75,9 +76,7 @@ def quantize_experts(
     as FastDeploy's fused kernel needs. `layout` is as in `quantize_checkpoint`.
     """
     kind, file = expert_format(algo), Checkpoint(source)
-    if layout not in (None, "KN", "NK"):
-        raise ValueError(f"layout is {layout!r}; it must be 'KN' or 'NK'")
-    folders.refuse_to_replace(file, target)
+    refuse_to_replace(file, target)
     experts = _find_experts(file, include, exclude)
     replaced = {name for layers in experts.values() for name in layers}
     layout = layouts.choose_layout(file, replaced, layout)
@@ -113,12 +112,8 @@ def quantize_experts(
 
     prefixes = {expert.rpartition(".experts.")[0] for expert in experts}
     shuffled = {*shuffled_prefixes(file), *(prefixes if kind is INT2 else ())}
-    model_files.write(
-        target,
-        specs,
-        arrays(),
-        file.metadata | {SHUFFLED: json.dumps(dict.fromkeys(sorted(shuffled), True))},
-    )
+    metadata = {SHUFFLED: json.dumps(dict.fromkeys(sorted(shuffled), True)), KIND: "experts"}
+    write_file(target, Contents(specs, arrays(), file.metadata | metadata))
     before, after = (sum(s.nbytes for s in each.values()) / 2**20 for each in (file.specs, specs))
     print(
         f"{len(experts)} experts in {len(prefixes)} layers, taken as [{layout[0]}, {layout[1]}], "

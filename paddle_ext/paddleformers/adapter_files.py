@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from paddle.nn import Layer
 
-from paddle_ext.checkpoint import Checkpoint
-from paddle_ext.models.io import folders
+from paddle_ext.checkpoint import Checkpoint, read_json
 from paddle_ext.models.io.model_files import checked_scaling
+from paddle_ext.models.io.writing import KIND, Contents, Folder
 from paddle_ext.models.layers.kinds import PLAIN, Kind, role_of
 from paddle_ext.models.layers.walk import layers_of_kind
 from paddle_ext.models.lora.state import (
@@ -20,11 +20,10 @@ from paddle_ext.models.lora.state import (
     name_or_path,
     read_pair,
     statistics,
-    write_arrays,
 )
 from paddle_ext.nn.quantized import float_dtype
 
-CONFIG = "lora_config.json"
+CONFIG, _KIND = "lora_config.json", "PaddleFormers adapter"
 _INDEX, _WEIGHTS = "peft_model.safetensors.index.json", "peft_model-00001-of-00001.safetensors"
 _DOWN, _UP = ".lora_A", ".lora_B"
 _LACKED = ["loraga", "do_qat", "enable_lora_list"]
@@ -32,7 +31,7 @@ _LACKED += ["pissa", "lora_use_mixer", "use_mora", "lorapro", "nola"]  # In earl
 
 
 def read(model: Layer, folder: Path) -> Tuning:
-    config, pickle = folders.read_json(folder / CONFIG), folder / "lora_model_state.pdparams"
+    config, pickle = read_json(folder / CONFIG), folder / "lora_model_state.pdparams"
     for key in filter(config.get, _LACKED):
         raise ValueError(
             f"{folder / CONFIG} has {key} {config[key]!r:.60}, which we lack; it must be off"
@@ -87,5 +86,5 @@ def write(model: Layer, tuning: Tuning, folder: Path) -> None:
         "metadata": {"total_size": sum(array.nbytes for array in arrays.values())},
         "weight_map": dict.fromkeys(arrays, _WEIGHTS),
     }
-    with folders.writing(folder, {CONFIG: config, _INDEX: index}):
-        write_arrays(folder / _WEIGHTS, arrays, {"format": "np"})
+    contents = Contents.of(arrays, {"format": "np", KIND: _KIND})
+    Folder(folder, _WEIGHTS, _KIND, {CONFIG: config, _INDEX: index}, True).write(contents)

@@ -3,17 +3,46 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterable, Mapping, Sequence
+import contextlib
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from paddle.nn import Layer
+
+_TIES_THE_HEAD = re.compile(r"\S*embed_tokens\.weight -> lm_head\.weight|lm_head\.weight -> _")
+
+
+def _corrected(rules: list[str], config: Any) -> list[str]:
+    """Their rules may tie or drop an untied head, and pass over the biases of a fused MLP."""
+    rules = [r for r in rules if config.tie_word_embeddings or not _TIES_THE_HEAD.fullmatch(r)]
+    if config.get("mlp_bias") and not any(".bias" in r for r in rules if "fused_ffn" in r):
+        fused = (rule for rule in rules if "fused_ffn" in rule)
+        rules += [re.sub(r"\.weight(\^T)?", ".bias", rule) + ", axis=0" for rule in fused]
+    return rules
 
 
 def loading_rules(model: Layer) -> list[str] | None:
     """The "AOA statements" by which the model's class reads Hugging Face's tensors, if any."""
     if not hasattr(model, "_gen_aoa_config"):
         return None
-    return model._gen_aoa_config(model.config)["aoa_statements"]
+    return _corrected(model._gen_aoa_config(model.config)["aoa_statements"], model.config)
+
+
+@contextlib.contextmanager
+def correct_saving_rules(model: Layer) -> Iterator[None]:
+    """For the model's own `save_pretrained`."""
+
+    def rules(config: Any) -> dict[str, Any]:
+        found = type(model)._gen_inv_aoa_config(config)
+        return found | {"aoa_statements": _corrected(found["aoa_statements"], config)}
+
+    if hasattr(model, "_gen_inv_aoa_config"):
+        model._gen_inv_aoa_config = rules
+    try:
+        yield
+    finally:
+        vars(model).pop("_gen_inv_aoa_config", None)
 
 
 class Conversion:

@@ -13,11 +13,14 @@ from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.formats import INT8, QuantConfig
-from paddle_ext.models.io import folders, layouts
+from paddle_ext.models.io import layouts
+from paddle_ext.models.io.model_files import QUANTIZED
 from paddle_ext.models.io.packed_layers import packed_layers
+from paddle_ext.models.io.writing import Contents, check_file, refuse_to_replace, write_file
 from paddle_ext.models.layers.kinds import ROUTERS
 from paddle_ext.models.layers.patterns import matches, singles_out
-from paddle_ext.models.quantization import quantize, quantize_checkpoint
+from paddle_ext.models.quantization import quantize
+from paddle_ext.models.quantization.converting import converted
 from paddle_ext.paddleformers import saving
 from paddle_ext.paddleformers.building import without_cache
 from paddle_ext.paddleformers.loading import from_pretrained
@@ -32,7 +35,8 @@ def _companions(file: Checkpoint) -> dict[str, Any]:
     """The config and the tokenizer."""
     if not (config := file.config()):
         raise ValueError(f"{file.path.parent} has no config.json; --folder needs one")
-    config.pop("quantization_config", None)  # Our file describes its own layers.
+    for part in (config, config.get("text_config") or {}):  # Our file describes its own layers.
+        part.pop("quantization_config", None)
     paths = (path for pattern in _COPIED for path in file.path.parent.glob(pattern))
     return {"config.json": config} | {p.name: p.read_bytes() for p in paths if p.is_file()}
 
@@ -55,40 +59,41 @@ def _narrowed(model: Any, dtypes: set[str]) -> dict[str, Tensor]:
     return found
 
 
-def calibrate_checkpoint(
-    source: Path,
-    target: Path,
+def _calibrated(
+    file: Checkpoint,
     calibration: Path,
     windows: int = WINDOWS,
     window_size: int = WINDOW_SIZE,
     algo: str = INT8.algo,
     group_size: int = -1,
     **options: Any,
-) -> None:
-    """Everything that can be checked is, before the minutes that this takes."""
+) -> Contents:
     QuantConfig(algo, group_size, options.get("zero_point", False))
-    file = Checkpoint(source)
     if packed_layers(file):
         raise ValueError(f"{file.path} is already quantized; --calibration needs float weights")
-    if not target.parent.is_dir() or target.is_dir():
-        raise ValueError(f"OUT is {target}; it must name a file in a folder that exists")
-    folders.refuse_to_replace(file, target)
     batches = token_windows(calibration, file.path.parent, windows, window_size)
     print(f"Calibrating on {len(batches)} windows of {batches[0].shape[1]} tokens.")
     model = from_pretrained(file.path.parent)
     with without_cache(model):
         print(quantize(model, algo, group_size, calibration=batches, **options))
-    saving.save_weights(model, target, _narrowed(model, {s.dtype for s in file.specs.values()}))
-    print(f"{target.stat().st_size / 2**20:.2f} MiB in {target}")
+    contents = saving.weights_of(model, _narrowed(model, {s.dtype for s in file.specs.values()}))
+    print(f"{sum(spec.nbytes for spec in contents.specs.values()) / 2**20:.2f} MiB in all")
+    return contents
 
 
-def quantize_to_folder(source: Path, folder: Path, **options: Any) -> None:
+def calibrate_checkpoint(source: Path, target: Path, **options: Any) -> None:
+    """Everything that can be checked is, before the minutes that this takes."""
+    refuse_to_replace(file := Checkpoint(source), target)
+    check_file(target, QUANTIZED)
+    write_file(target, _calibrated(file, **options))
+
+
+def quantize_to_folder(source: Path, target: Path, **options: Any) -> None:
     """`options` are those of `calibrate_checkpoint` or of `quantize_checkpoint`."""
-    saving.refuse_other_weights(folder)
-    companions = _companions(file := Checkpoint(source))
-    with folders.writing(folder, companions):
-        if "calibration" in options:
-            calibrate_checkpoint(source, folder / saving.WEIGHTS, **options)
-        else:
-            _leave_heads_and_routers(file, options)
-            quantize_checkpoint(source, folder / saving.WEIGHTS, **options)
+    folder = saving.model_folder(target, _companions(file := Checkpoint(source)), True)
+    refuse_to_replace(file, folder.weights)
+    if "calibration" in options:
+        folder.write(_calibrated(file, **options))
+    else:
+        _leave_heads_and_routers(file, options)
+        folder.write(converted(file, **options))

@@ -11,46 +11,22 @@ from tqdm import tqdm
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import Array, to_array, to_tensor
+from paddle_ext._runtime.arrays import Array, to_tensor
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
-from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.formats import QuantConfig
-from paddle_ext.models.io.packed_layers import packed_layers
 from paddle_ext.models.layers import in_place
 from paddle_ext.models.layers.kinds import Kind, features_of, is_transposed, kind_of
+from paddle_ext.models.layers.patterns import Patterns, matches
 from paddle_ext.models.layers.report import warn
 from paddle_ext.models.layers.walk import distinct_tensors, layer_at
 from paddle_ext.nn.quantized import quantize_weight
 from paddle_ext.paddleformers.fusing import Block, fuse
 from paddle_ext.paddleformers.pieces import Piece, find_pieces
+from paddle_ext.paddleformers.sources import Source
 
-
-class Source:
-    """A checkpoint, in which each quantized layer appears as its float `weight`."""
-
-    def __init__(self, file: Checkpoint) -> None:
-        self.file, self.packed = file, packed_layers(file)
-        layout, maker = file.metadata.get("linear_layout"), file.metadata.get("format")
-        self.is_converted = layout == "KN" if layout else maker in ("np", "paddle_ext.quantized")
-        """Whether it has the live model's names and layouts, and not Hugging Face's."""
-        packed = self.packed
-        owned = packed.tensors if packed else ()
-        sizes = {name: packed.spec(name).features for name in packed.names} if packed else {}
-        self.shapes = {name: spec.shape for name, spec in file.specs.items() if name not in owned}
-        self.layers = {f"{name}.weight": name for name in sizes}
-        for key, name in self.layers.items():
-            self.shapes[key] = list(sizes[name] if self.is_converted else sizes[name][::-1])
-
-    def read_layer(self, key: str, place: Any) -> nn.QuantizedLinear:
-        assert self.packed
-        return self.packed.read(self.layers[key], place)
-
-    def read(self, key: str) -> Array:
-        if key not in self.layers:
-            return self.file.read(key)
-        weight = to_array(self.read_layer(key, "cpu").dequantized())
-        return weight if self.is_converted else weight.T
+# Tables that the model computes, layers that only train on further tokens, and the image encoder.
+_NOT_NEEDED = ["inv_freq", "mtp_*", "vision_tower.*", "multi_modal_projector.*"]
 
 
 def _assembled(source: Source, pieces: list[Piece], tensor: Tensor) -> Array:
@@ -81,31 +57,27 @@ def _fused(source: Source, pieces: list[Piece], layer: Layer) -> nn.QuantizedLin
     return fused
 
 
-def _warn_of_unused(source: Source, model: Layer, used: set[str]) -> None:
+def _refuse_unused(source: Source, model: Layer, used: set[str], ignore: Patterns) -> None:
     """GPTQ's files have a bias of zeros for a layer that has none."""
-    unused = [
-        key
-        for key in sorted(source.shapes.keys() - used - model.state_dict().keys())
-        if not key.endswith("inv_freq") and (not key.endswith(".bias") or source.read(key).any())
-    ]
-    if "lm_head.weight" in source.shapes.keys() - used and not model.config.tie_word_embeddings:
-        unused.append("lm_head.weight")
-    if unused:
-        warn(
-            f"from_pretrained: {type(model).__name__} does not use {len(unused)} of the tensors in "
-            f"{source.file.path}, such as {unused[0]}"
-        )
+    for key in sorted(source.shapes.keys() - used):
+        is_needed = not matches(key, ignore) and not matches(key, _NOT_NEEDED)
+        if is_needed and (not key.endswith(".bias") or source.read(key).any()):
+            raise ValueError(
+                f"{source.file.path} has the tensor {key}, which {type(model).__name__} lacks with "
+                "this config; correct the config, or name the tensor in ignore="
+            )
 
 
 def fill(
     model: Layer,
     source: Source,
     configs: Mapping[str, QuantConfig],
+    ignore: Patterns,
     progress: bool,
 ) -> None:
     """`configs` has, by name, the layers that are quantized as they are read."""
     pieces = find_pieces(model, source.shapes, source.file.path, source.is_converted)
-    _warn_of_unused(source, model, {piece.source for each in pieces.values() for piece in each})
+    _refuse_unused(source, model, {p.source for each in pieces.values() for p in each}, ignore)
     tensors, dequantized = distinct_tensors(model), []
     # The largest come first, while the model takes the least memory.
     order = sorted(tensors, key=lambda name: -int(np.prod(tensors[name].shape)))

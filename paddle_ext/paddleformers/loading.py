@@ -16,7 +16,7 @@ from paddle_ext.models.io import model_files
 from paddle_ext.models.io.hub import local_path
 from paddle_ext.models.layers import in_place
 from paddle_ext.models.layers.kinds import ROUTERS, Kind, kind_of
-from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, matches
+from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, listed, matches
 from paddle_ext.models.layers.report import Report, warn
 from paddle_ext.models.layers.selection import choose_linear_layers
 from paddle_ext.models.layers.walk import join, layer_at, layers_of_kind
@@ -25,8 +25,9 @@ from paddle_ext.models.lora.state import read_pair, unadaptable_reason
 from paddle_ext.models.patching import patch
 from paddle_ext.models.quantization import load_quantized, quantize
 from paddle_ext.paddleformers.building import empty_model, require_paddleformers, without_cache
-from paddle_ext.paddleformers.filling import Source, fill
+from paddle_ext.paddleformers.filling import fill
 from paddle_ext.paddleformers.saving import TRAINED
+from paddle_ext.paddleformers.sources import HEAD, Source
 
 
 def _refuse_their_quantized(file: Checkpoint) -> None:
@@ -62,18 +63,27 @@ def _layers_to_quantize(model: Layer, include: Patterns, exclude: Patterns) -> l
     return chosen
 
 
-def _load_with_adapters(model: Layer, file: Checkpoint) -> None:
+def _load_with_adapters(model: Layer, file: Checkpoint, ignore: Patterns) -> None:
     for name in model_files.described_layers(file, "adapters"):
         if reason := unadaptable_reason(layer := layer_at(model, name)):
             raise ValueError(f"{file.path} has an adapter for {name}, which cannot be ({reason})")
         _, up = read_pair(file, join(name, "lora_a"), join(name, "lora_b"), False)
         in_place.become_adapted(layer, len(up), None, 0.0)
-    load_quantized(model, file.path)
+    load_quantized(model, file.path, ignore=ignore)
     freezing.freeze_all_but_adapters(model)
     trained = set(json.loads(file.metadata.get(TRAINED, "[]")))
     for name, tensor in model.state_dict().items():
         if name in trained and isinstance(tensor, compat.Parameter):
             tensor.trainable = True
+
+
+def _left_out_on_request(model: Layer, source: Source, settings: dict[str, Any]) -> list[str]:
+    """Patterns for the tensors that the caller's class or options leave no place for."""
+    has_no_head = HEAD not in model.state_dict()
+    first = settings.get("num_hidden_layers", len(source.shapes))
+    indices = {n.partition("layers.")[2].partition(".")[0] for n in source.shapes}
+    later = [f"layers.{i}.*" for i in indices if i.isdigit() and int(i) >= first]
+    return [*later, *([HEAD] if has_no_head else [])]
 
 
 def from_pretrained(
@@ -89,6 +99,8 @@ def from_pretrained(
     dtype: Any = None,
     model_class: Any = None,
     progress: bool = True,
+    revision: str | None = None,
+    ignore: Patterns = (),
     **config: Any,
 ) -> Layer:
     """A PaddleFormers model, patched, and with `algo` quantized one layer at a time.
@@ -97,7 +109,8 @@ def from_pretrained(
     `save_pretrained` or the `quantize` command wrote. The options up to `grad_precision` are those
     of `quantize`; `calibration` needs the whole float model in memory. `dtype` is by default the
     config's on a GPU, and float32 on the CPU. `model_class` is by default `AutoModelForCausalLM`.
-    Any other option sets that attribute of the config.
+    `revision` is a branch, tag or commit on the hub. `ignore` has patterns for tensors that the model
+    may lack. Any other option sets that attribute of the config.
     """
     if algo is not None:
         quant_config = QuantConfig(algo, group_size, zero_point)
@@ -107,16 +120,19 @@ def from_pretrained(
             "algo is None; group_size, zero_point, calibration, include and exclude need one"
         )
     require_paddleformers()
-    folder = local_path(name_or_folder)
+    folder = local_path(name_or_folder, revision)
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} has no config.json; it must be a model's folder")
     index = folder / "model.safetensors.index.json"  # An optimizer's may lie beside it.
     _refuse_their_quantized(file := Checkpoint(index if index.exists() else folder))
-    source, has_adapters = Source(file), "adapters" in file.metadata
+    source, has_adapters = Source(file, model_class is None), "adapters" in file.metadata
     if algo is not None and source.layers:
         raise ValueError(f"algo is {algo!r}; it must be None, as {folder} is already quantized")
 
-    model = empty_model(folder, model_class, dtype, config)
+    model = empty_model(folder, source, model_class, dtype, config)
+    ignore = [*listed(ignore), *_left_out_on_request(model, source, config)]
+    if model.config.tie_word_embeddings:
+        source.tie_head()
     model.config.name_or_path = name_or_folder
     if source.is_converted and model.config.tensor_model_parallel_size > 1:
         raise ValueError(
@@ -128,9 +144,9 @@ def from_pretrained(
         configs = dict.fromkeys(_layers_to_quantize(model, include, exclude), quant_config)
     patch(model)
     if has_adapters:
-        _load_with_adapters(model, file)
+        _load_with_adapters(model, file, ignore)
     else:
-        fill(model, source, configs, progress)
+        fill(model, source, configs, ignore, progress)
     if algo is not None and is_deferred:
         options: dict[str, Any] = {"include": include, "exclude": exclude, "progress": progress}
         with without_cache(model):

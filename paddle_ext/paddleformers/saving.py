@@ -15,13 +15,18 @@ from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.dispatch import dtype_name
-from paddle_ext.checkpoint import Checkpoint, PathLike
-from paddle_ext.models.io import folders, model_files
+from paddle_ext.checkpoint import PathLike
+from paddle_ext.models.io import model_files
+from paddle_ext.models.io.atomic import replacing
+from paddle_ext.models.io.writing import Contents, Folder, foreign_weights
 from paddle_ext.models.layers import parallel
-from paddle_ext.models.layers.kinds import Kind, kind_of
+from paddle_ext.models.layers.kinds import Kind, kind_of, known
 from paddle_ext.models.layers.walk import distinct_tensors, named_layers
+from paddle_ext.paddleformers.compat import correct_saving_rules
+from paddle_ext.paddleformers.corrections import generation_config_of
 
-WEIGHTS = "model.safetensors"
+WEIGHTS = "paddle_ext.safetensors"
+"""Under the usual name, other libraries would open the folder and fill the model at random."""
 TRAINED = "trained"
 """The key, in the metadata of a model with adapters, for the names of its trainable parameters."""
 
@@ -32,37 +37,43 @@ def _their_base_class() -> Any:
     )
 
 
-def refuse_other_weights(folder: Path) -> None:
-    """We replace only a file that we wrote, and a reader would prefer an index to our file."""
-    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("*.safetensors.index.json")]):
-        if (
-            path.name != WEIGHTS
-            or Checkpoint(path).metadata.get("format") != "paddle_ext.quantized"
-        ):
-            raise ValueError(f"{folder} holds {path.name}; it must hold no other checkpoint")
+def model_folder(path: Path, companions: dict[str, Any], is_whole: bool) -> Folder:
+    """Another reader would take other weights in the folder for this model's."""
+    others = ["*.safetensors.index.json", "model_state*.pdparams", "pytorch_model*.bin"]
+    found = [each for pattern in others for each in path.glob(pattern)]
+    for each in [*found, *foreign_weights(path, model_files.QUANTIZED)]:
+        raise ValueError(f"{path} holds {each.name}; it must hold no other checkpoint")
+    return Folder(path, WEIGHTS, model_files.QUANTIZED, companions, is_whole)
+
+
+def _follow_the_head(model: Layer) -> None:
+    """Merging or loading may have untied the head, and a config that hid it would lose it."""
+    if (
+        model.config.get("tie_word_embeddings")
+        and (head := getattr(model, "lm_head", None)) is not None
+    ):
+        stored = head.base if kind_of(head) is Kind.ADAPTED else head
+        if compat.own_parameters(stored).get("weight") is not model.get_input_embeddings().weight:
+            model.config.tie_word_embeddings = False
 
 
 def _configs(model: Layer) -> dict[str, bytes]:
-    config, table = copy.deepcopy(model.config), model.get_input_embeddings().weight
+    config = copy.deepcopy(model.config)
     config.architectures = config.architectures or [type(model).__name__]
-    config.dtype = dtype_name(table)
-    if config.tie_word_embeddings and (head := model.get_output_embeddings()) is not None:
-        stored = head.base if kind_of(head) is Kind.ADAPTED else head
-        config.tie_word_embeddings = compat.own_parameters(stored).get("weight") is table
+    config.dtype = dtype_name(model.get_input_embeddings().weight)
     with tempfile.TemporaryDirectory() as scratch:
         config.save_pretrained(scratch)
-        if model.can_generate():
-            model.generation_config.save_pretrained(scratch)
-        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+        files = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
+    return files | generation_config_of(model)
 
 
-def save_weights(model: Layer, path: PathLike, tensors: dict[str, Any] | None = None) -> None:
+def weights_of(model: Layer, tensors: dict[str, Any] | None = None) -> Contents:
     """As `save_quantized`, with a tied tensor only once. `tensors` stand in for the model's."""
     metadata = model_files.describe_model(model)
     if "adapters" in metadata:
         trained = [name for name, p in model.named_parameters() if not p.stop_gradient]
         metadata[TRAINED] = json.dumps(trained)
-    model_files.save(path, distinct_tensors(model) | (tensors or {}), metadata)
+    return model_files.contents_of(distinct_tensors(model) | (tensors or {}), metadata)
 
 
 def save_pretrained(model: Layer, folder: PathLike) -> None:
@@ -76,16 +87,28 @@ def save_pretrained(model: Layer, folder: PathLike) -> None:
             "model is split across ranks, and paddle_ext.paddleformers.save_pretrained needs it "
             "whole; give each rank a file of its own with paddle_ext.save_quantized or save_lora"
         )
-    refuse_other_weights(folder := Path(folder))
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with folders.writing(folder, _configs(model)):
-        save_weights(model, folder / WEIGHTS)
+    _follow_the_head(model)
+    Path(folder).parent.mkdir(parents=True, exist_ok=True)
+    model_folder(Path(folder), _configs(model), False).write(weights_of(model))
+
+
+def _save_in_float(theirs: Any, model: Layer, folder: Path, *args: Any, **kwargs: Any) -> Any:
+    """Their save, of a model that the tools may have changed, and without losing any of it."""
+    _follow_the_head(model)
+    with correct_saving_rules(model):
+        result = theirs(model, str(folder), *args, **kwargs)
+    if args[0]:
+        for name, data in generation_config_of(model).items():
+            with replacing(folder / name) as file:
+                file.write(data)
+    return result
 
 
 def take_over(model_utils: ModuleType) -> None:
     """Makes a model's own `save_pretrained` call ours, if it has quantized layers or adapters.
 
-    PaddleFormers' would write a folder that nothing can load. Other models are not affected.
+    PaddleFormers' would write a folder that nothing can load. A model with no layer of ours is not
+    affected.
     """
     theirs = model_utils.PretrainedModel.save_pretrained
 
@@ -93,9 +116,11 @@ def take_over(model_utils: ModuleType) -> None:
     def wrapper(
         self: Layer, save_dir: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
-        kinds = {kind_of(layer) for _, layer in named_layers(self)}
-        if kinds.isdisjoint((Kind.QUANTIZED, Kind.ADAPTED)):
+        layers = [layer for _, layer in named_layers(self)]
+        if not any(entry and entry.patched is None for entry in map(known, layers)):
             return theirs(self, save_dir, is_main_process, *args, **kwargs)
+        if {kind_of(layer) for layer in layers}.isdisjoint((Kind.QUANTIZED, Kind.ADAPTED)):
+            return _save_in_float(theirs, self, Path(save_dir), is_main_process, *args, **kwargs)
         if args or kwargs.get("state_dict") is not None or kwargs.get("variant"):
             raise ValueError(
                 "save_pretrained cannot write a state_dict or a variant for a model with "

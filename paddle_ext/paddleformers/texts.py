@@ -14,12 +14,12 @@ from paddle_ext.models.io.hub import local_path
 from paddle_ext.paddleformers.building import require_paddleformers
 
 
-def load_tokenizer(name_or_folder: PathLike) -> Any:
+def load_tokenizer(name_or_folder: PathLike, *, revision: str | None = None) -> Any:
     """PaddleFormers' tokenizer, from where `from_pretrained` finds the model."""
     require_paddleformers()
     from paddleformers.transformers import AutoTokenizer
 
-    folder = local_path(name_or_folder)
+    folder = local_path(name_or_folder, revision)
     if not any(folder.glob("tokenizer*")):
         raise FileNotFoundError(f"{folder} has no tokenizer; it must be a model's folder with one")
     return AutoTokenizer.from_pretrained(str(folder))

@@ -57,6 +57,10 @@ def set_layer_dtype(layer: Layer, dtype: str) -> None:
     layer._dtype = dtype
 
 
+def forget_padding_index(embedding: Layer) -> None:
+    embedding._padding_idx = None
+
+
 def running_statistics(layer: Layer) -> dict[str, Tensor]:
     """A batch norm's, which Paddle holds as parameters that are never trainable."""
     parameters = own_parameters(layer)

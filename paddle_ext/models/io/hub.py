@@ -19,8 +19,11 @@ def _is_hub_name(text: str) -> bool:
     return bool(has_form) and not is_file_name and not os.path.exists(text.partition("/")[0])
 
 
-def local_path(source: PathLike) -> Path:
-    """A string such as "owner/model" is downloaded, or found in the hub's cache."""
+def local_path(source: PathLike, revision: str | None = None) -> Path:
+    """A string such as "owner/model" is downloaded, or found in the hub's cache.
+
+    `revision` is a branch, a tag or a commit there. As in transformers, a path ignores it.
+    """
     if not isinstance(source, str) or not _is_hub_name(source):
         return Path(source)
     from huggingface_hub import snapshot_download
@@ -28,6 +31,7 @@ def local_path(source: PathLike) -> Path:
     try:
         folder = snapshot_download(
             source,
+            revision=revision,
             allow_patterns=["*.safetensors", *SMALL_FILES],
             ignore_patterns=["*/*", "consolidated*"],  # Copies in other layouts.
         )

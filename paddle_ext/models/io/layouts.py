@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from paddle_ext.checkpoint import Checkpoint, Spec
 from paddle_ext.models.layers.patterns import matches
-from paddle_ext.models.layers.report import warn
 
 # A checkpoint does not say which matrices are tables. These are the usual names.
 EMBEDDINGS = ["embed", "embed_in", "embed_tokens", "embed_positions", "*embedding", "*embeddings"]
@@ -81,6 +80,8 @@ def of_hugging_face(file: Checkpoint) -> str:
 
 def choose_layout(file: Checkpoint, chosen: Collection[str], asked: str | None) -> str:
     """`asked` is the user's choice, which only the bias of a `chosen` layer can overrule."""
+    if asked not in (None, "KN", "NK"):
+        raise ValueError(f"layout is {asked!r}; it must be 'KN' or 'NK'")
     evidence = list(_evidence(file, {} if asked else file.config()))
     if asked:
         if against := next((e for e in evidence if e.layer in chosen and e.layout != asked), None):
@@ -96,9 +97,7 @@ def choose_layout(file: Checkpoint, chosen: Collection[str], asked: str | None) 
         )
     if first:
         return next(iter(first))
-    default = "NK" if file.metadata.get("format") == "pt" else "KN"
-    warn(
-        f"nothing in {file.path} says whether its linear weights are [K, N] or [N, K], so they are "
-        f"taken as {default}. If that is wrong, the quantized model is too: give --layout KN or NK"
+    raise ValueError(
+        f"nothing in {file.path} says whether its linear weights are [K, N], as in Paddle, or "
+        "[N, K], as in PyTorch; give --layout KN or NK"
     )
-    return default

@@ -1,29 +1,27 @@
-"""Our safetensors files: written whole or not at all, and checked before anything is changed."""
+"""Our model files: how their metadata describes layers, and how a tensor in one is checked."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 from paddle.nn import Layer
 
-from paddle_ext._runtime.arrays import Array, to_array
+from paddle_ext._runtime.arrays import to_array
 from paddle_ext._runtime.compat import Tensor, has_values
 from paddle_ext._runtime.dispatch import dtype_name
-from paddle_ext.checkpoint import DTYPES, Checkpoint, PathLike, Spec, parse_object
+from paddle_ext.checkpoint import Checkpoint, Spec, parse_object
 from paddle_ext.formats import LayerSpec, QuantConfig
-from paddle_ext.models.io.atomic import replacing
+from paddle_ext.models.io.writing import Contents
 from paddle_ext.models.layers.kinds import Kind
 from paddle_ext.models.layers.walk import layers_of_kind
 
 FORMAT_VERSIONS = ("1", "2")
+QUANTIZED = "paddle_ext.quantized"
 _CONFIG_KEYS = [each.name for each in fields(QuantConfig) if each.init]
 Layers = dict[str, dict[str, Any]]
-_CODES = {dtype: code for code, dtype in DTYPES.items()}
 
 
 def _metadata(kind: str, layers: Layers, version: int = 1) -> dict[str, str]:
@@ -77,57 +75,16 @@ def checked_scaling(scaling: Any, name: str, path: Any) -> float:
     return scaling
 
 
-def write(
-    path: PathLike,
-    specs: Mapping[str, Spec],
-    arrays: Iterable[tuple[str, Array]],
-    metadata: dict[str, str],
-) -> None:
-    """Holds one array at a time. The writer of the safetensors library needs them all at once."""
-    path = Path(path)
-    if not path.parent.is_dir() or (path.exists() and not path.is_file()):
-        raise ValueError(f"path is {path}; it must name a file in a folder that exists")
-    entries: dict[str, Any] = {}
-    end = 0
-    widest_first = sorted(specs, key=lambda name: -np.dtype(specs[name].dtype).itemsize)
-    for name in widest_first:  # In this order, every tensor is aligned.
-        spec = specs[name]
-        if spec.dtype not in _CODES:
-            raise ValueError(f"{name} has dtype {spec.dtype}, which safetensors cannot hold")
-        entries[name] = {
-            "dtype": _CODES[spec.dtype],
-            "shape": spec.shape,
-            "data_offsets": [end, end + spec.nbytes],
-        }
-        end += spec.nbytes
-    header = json.dumps({"__metadata__": metadata, **entries}, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
-
-    with replacing(path) as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for name, array in arrays:
-            assert Spec(list(array.shape), array.dtype.name) == specs[name], name
-            file.seek(8 + len(header) + entries.pop(name)["data_offsets"][0])
-            file.write(array.ravel().view(np.uint8))
-        assert not entries, list(entries)
-
-
 def spec_of(tensor: Tensor) -> Spec:
     return Spec(list(tensor.shape), dtype_name(tensor))
 
 
-def save(path: PathLike, tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> None:
+def contents_of(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> Contents:
     if empty := next((name for name, tensor in tensors.items() if not has_values(tensor)), None):
         raise ValueError(f"{empty} was made under LazyGuard and has no values; it must have some")
     arrays = ((name, to_array(tensor)) for name, tensor in tensors.items())
     specs = {name: spec_of(tensor) for name, tensor in tensors.items()}
-    write(path, specs, arrays, metadata)
-
-
-def open_file(path: PathLike, kind: str) -> tuple[Checkpoint, Layers]:
-    """The file, and its description of the layers."""
-    file = Checkpoint(path)
-    return file, layers_in(file, kind)
+    return Contents(specs, arrays, metadata)
 
 
 def layers_in(file: Checkpoint, kind: str) -> Layers:

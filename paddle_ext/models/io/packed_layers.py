@@ -17,7 +17,8 @@ from paddle_ext.formats import LayerSpec, Layout, QuantConfig, half_for
 from paddle_ext.formats.config import PERMUTATION
 from paddle_ext.formats.weight_only import Levels
 from paddle_ext.models.io import layouts, model_files
-from paddle_ext.models.io.published_formats import PublishedFormat, published_format
+from paddle_ext.models.io.published_configs import published_format
+from paddle_ext.models.io.published_formats import PublishedFormat
 from paddle_ext.models.layers.walk import join
 from paddle_ext.nn.quantized import from_packed
 
@@ -154,7 +155,7 @@ class _Published(PackedLayers):
 
 
 def packed_layers(file: Checkpoint) -> PackedLayers | None:
-    """None if the file is neither one of ours nor a published quantized one.
+    """None for a float checkpoint. One in a format that we do not read is refused.
 
     For a published file, this also sets `linear_layout` in `file.metadata`.
     """

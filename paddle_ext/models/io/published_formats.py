@@ -6,6 +6,7 @@ several unsigned fields, the first in its lowest bits.
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar, NamedTuple
 
@@ -13,9 +14,12 @@ import numpy as np
 
 from paddle_ext._runtime.arrays import Array
 from paddle_ext.checkpoint import Checkpoint
-from paddle_ext.models.layers.report import warn
 
 Config = dict[str, Any]
+_LAYOUT_KEYS = ("checkpoint_format", "format")
+_NEWEST_GPTQMODEL = (7, 7)  # The last release whose way of writing zeros has been checked.
+# With any of these, a layer computes something else than x @ W, and no tensor need show it.
+_TRANSFORMS = ("rotation", "rotation_config", "hadamard_config", "transform_config", "adapter")
 
 
 class Sizes(NamedTuple):
@@ -44,6 +48,8 @@ class PublishedFormat(ABC):
 
     def __init__(self, file: Checkpoint, config: Config) -> None:
         self.file, self.config = file, config
+        for key in _TRANSFORMS:
+            self._require(key, config.get(key) or None, None)
         self.group_sizes = self.check_config(config)
 
     @abstractmethod
@@ -66,6 +72,10 @@ class PublishedFormat(ABC):
         """[groups, N]"""
         return self.file.read(f"{name}.{self.keys[1]}")
 
+    def has_act_order(self, sizes: Sizes) -> bool:
+        """Whether the config says that such a layer's groups are not runs of rows."""
+        return False
+
     def groups(self, name: str, sizes: Sizes) -> Array:
         """The group of each of the K rows."""
         if (key := f"{name}.{self.keys[3]}") in self.file.specs:
@@ -78,6 +88,11 @@ class PublishedFormat(ABC):
                     f"{key} in {self.file.path} has values from {groups.min()} to {groups.max()}; "
                     f"they must be from 0 to {sizes.groups - 1}"
                 )
+        if sizes.groups > 1 and self.has_act_order(sizes):
+            raise ValueError(
+                f"{self.file.path} lacks the tensor {key}, which act-order needs, "
+                "and its config says desc_act or actorder"
+            )
         return np.arange(sizes.k) // self._group_size(name, sizes)
 
     def _group_size(self, name: str, sizes: Sizes) -> int:
@@ -120,17 +135,19 @@ class PublishedFormat(ABC):
 
 class Gptq(PublishedFormat):
     maker, keys = "GPTQ", ("qweight", "scales", "qzeros", "g_idx")
-    _has_warned = False
 
     def check_config(self, config: Config) -> list[Any]:
-        stated = [config[key] for key in ("checkpoint_format", "format") if config.get(key)]
+        stated = [str(config[key]).lower() for key in _LAYOUT_KEYS if config.get(key)]
         layout = "marlin" if config.get("is_marlin_format") else [*stated, "gptq"][0]
         self._require("checkpoint_format", layout, "gptq", "gptq_v2")
         self._require("format", [layout, *stated][-1], layout)
         self._require("bits", config.get("bits"), 4, 8)
         self._require("pack_dtype", config.get("pack_dtype", "int32"), "int32")
-        self.version = 2 if layout == "gptq_v2" else 1
+        self.version = (2 if layout == "gptq_v2" else 1) if stated else None
         return [config.get("group_size")]
+
+    def has_act_order(self, sizes: Sizes) -> bool:
+        return bool(self.config.get("desc_act")) and not self.config.get("static_groups")
 
     def sizes(self, name: str) -> Sizes:
         groups, n = self._matrix(f"{name}.scales")
@@ -145,20 +162,31 @@ class Gptq(PublishedFormat):
     def codes(self, name: str, sizes: Sizes) -> Array:
         return _fields(self.file.read(f"{name}.qweight").T, sizes.bits).T
 
+    def _borrows_across_fields(self) -> bool:
+        """GPTQModel subtracts from the whole word, so a zero of 0 borrows from the next column."""
+        writer = re.search(r"gptqmodel:(\d+)\.(\d+)", str(self.config.get("meta")).lower())
+        return writer is not None and (int(writer[1]), int(writer[2])) <= _NEWEST_GPTQMODEL
+
     def zeros(self, name: str, sizes: Sizes) -> Array:
-        zeros = _fields(self.file.read(f"{name}.qzeros"), sizes.bits)[:, : sizes.n]
+        words, where = self.file.read(f"{name}.qzeros"), f"{name}.qzeros in {self.file.path}"
         ones, middle = (1 << sizes.bits) - 1, 1 << sizes.bits - 1
-        if self.version == 1:  # It stores each zero less one.
-            if (zeros == ones).any() and not self._has_warned:
-                self._has_warned = True
-                warn(
-                    f"{name}.qzeros in {self.file.path} has fields of all ones. They are read as a "
-                    f"zero of 0, as GPTQModel reads them; some other readers take {ones + 1}"
+        if self.version != 2:  # Version 1 stores each zero less one.
+            if (_fields(words, sizes.bits) == ones).any() and not self._borrows_across_fields():
+                raise ValueError(
+                    f"{where} has a field of all ones, which writers mean in different ways; the "
+                    "config's meta.quantizer must name the writer, and we know only gptqmodel, "
+                    "up to {}.{}".format(*_NEWEST_GPTQMODEL)
                 )
-            zeros = zeros + np.uint8(1) & ones
+            words = words.view("uint32") + np.uint32(0xFFFFFFFF // ones)
+        zeros = _fields(words, sizes.bits)[:, : sizes.n]
+        if self.version is None and (zeros != middle).any():
+            raise ValueError(
+                f"{where} is asymmetric, and the config does not say how its zeros are stored; it "
+                "must have a checkpoint_format: 'gptq' (as AutoGPTQ wrote them) or 'gptq_v2'"
+            )
         if self.config.get("sym") and any((zeros == middle + off).all() for off in (-1, 1)):
             raise ValueError(
-                f"{name}.qzeros in {self.file.path} has zeros of {zeros[0, 0]} when read as GPTQ "
+                f"{where} has zeros of {zeros[0, 0]} when read as GPTQ "
                 f"version {self.version}; a symmetric layer's must be {middle}, so the config's "
                 "checkpoint_format names the wrong version"
             )
@@ -200,7 +228,7 @@ class CompressedTensors(PublishedFormat):
     keys = ("weight_packed", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_shape")
 
     def check_config(self, config: Config) -> list[Any]:
-        self._require("transform_config", config.get("transform_config") or None, None)
+        self._require("kv_cache_scheme", config.get("kv_cache_scheme"), None)
         self.schemes: list[Config] = []
         groups = config.get("config_groups")
         for group in groups.values() if isinstance(groups, dict) and groups else [None]:
@@ -209,12 +237,17 @@ class CompressedTensors(PublishedFormat):
                     f"{self.file.path} has the config group {group!r:.60}; it must describe weights"
                 )
             self._require("format", group.get("format") or config.get("format"), "pack-quantized")
-            self._require("input_activations", group.get("input_activations"), None)
+            for key in ("input_activations", "output_activations"):
+                self._require(key, group.get(key), None)
             self._require("type", weights.get("type", "int"), "int")
             self._require("num_bits", weights.get("num_bits"), 4, 8)
             self._require("strategy", weights.get("strategy"), "group", "channel")
             self.schemes.append(weights)
         return [scheme.get("group_size") for scheme in self.schemes]
+
+    def has_act_order(self, sizes: Sizes) -> bool:
+        orders = [s.get("actorder") for s in self.schemes if s["num_bits"] == sizes.bits]
+        return any(str(order).lower() in ("group", "dynamic", "true") for order in orders)
 
     def sizes(self, name: str) -> Sizes:
         self._check(f"{name}.weight_shape", [2], "int")
@@ -238,44 +271,3 @@ class CompressedTensors(PublishedFormat):
 
     def scales(self, name: str, sizes: Sizes) -> Array:
         return super().scales(name, sizes).T
-
-
-_BY_METHOD: dict[str, Any] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors}
-# Older checkpoints have their config in a file of its own, whose name stands for the method.
-_OWN_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-
-
-def _config_of(file: Checkpoint) -> Config:
-    """config.json's `quantization_config`, with whatever only a file of its own says."""
-    model = file.config()
-    config = model.get("quantization_config") or model.get("compression_config") or {}
-    config = config if isinstance(config, dict) else {}
-    for name, method in _OWN_FILES.items():
-        if own := file.config(name):
-            for key in ("quant_method", "checkpoint_format", "format", "group_size"):
-                if own.get(key) and config.get(key) and own[key] != config[key]:
-                    raise ValueError(
-                        f"{key} is {own[key]!r} in {name} and {config[key]!r} in config.json, "
-                        f"beside {file.path}; the two must agree"
-                    )
-            method = "gptq" if "desc_act" in own else method
-            config = {"quant_method": method} | own | config
-    return config
-
-
-def published_format(file: Checkpoint) -> PublishedFormat | None:
-    """The reader of a GPTQ, AWQ or compressed-tensors checkpoint; or None for any other."""
-    config = _config_of(file)
-    method = config.get("quant_method")
-    packed = next((n for n in file.specs if n.endswith((".qweight", ".weight_packed"))), None)
-    if cls := _BY_METHOD.get(str(method)):
-        reader: PublishedFormat = cls(file, config)
-        if any(name.endswith(f".{cls.keys[0]}") for name in file.specs):
-            return reader
-    if packed:
-        raise ValueError(
-            f"{file.path} has the tensor {packed}, and its quant_method is {method!r}; the "
-            "quantization_config in the config.json beside it must name the method that packed it: "
-            + " or ".join(map(repr, _BY_METHOD))
-        )
-    return None

@@ -12,7 +12,7 @@ Patterns = str | Sequence[str]
 LEFT_OUT = "the patterns leave it out"
 
 
-def _listed(patterns: Patterns) -> list[str]:
+def listed(patterns: Patterns) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(patterns)
 
 
@@ -20,13 +20,13 @@ def matches(name: str, patterns: Patterns) -> bool:
     """A pattern is a shell-style one, for the whole name or for its last parts."""
     return any(
         fnmatch.fnmatchcase(name, p) or fnmatch.fnmatchcase(name, f"*.{p}")
-        for p in _listed(patterns)
+        for p in listed(patterns)
     )
 
 
 def singles_out(names: Iterable[str], patterns: Patterns) -> bool:
     """Whether a pattern other than "*" matches one of the names."""
-    return any(matches(name, [p for p in _listed(patterns) if p != "*"]) for name in names)
+    return any(matches(name, [p for p in listed(patterns) if p != "*"]) for name in names)
 
 
 def _nearest(pattern: str, names: Iterable[str]) -> str:
@@ -47,7 +47,7 @@ def named_by(
 
     A thing may have several names, and a pattern needs to match only one of them.
     """
-    every_name, patterns = [name for names in things.values() for name in names], _listed(patterns)
+    every_name, patterns = [name for names in things.values() for name in names], listed(patterns)
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise TypeError(f"{tool}: {argument} holds {pattern!r}; it must hold strings")

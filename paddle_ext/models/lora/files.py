@@ -7,9 +7,10 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from paddle_ext.checkpoint import PathLike
+from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.model_files import checked_scaling
+from paddle_ext.models.io.writing import write_file
 from paddle_ext.models.layers import parallel
 from paddle_ext.models.layers.kinds import Kind
 from paddle_ext.models.layers.walk import join, layers_of_kind, named_layers
@@ -55,11 +56,12 @@ def save_lora(model: Layer, path: PathLike, *, format: str = "paddle_ext") -> No
         join(name, key): getattr(layers[name], key) for name in layers for key in ADAPTER_KEYS
     }
     tensors |= {name: p for name, p in model.named_parameters() if not p.stop_gradient}
-    model_files.save(path, tensors | statistics(model), model_files.describe_adapters(model))
+    metadata = model_files.describe_adapters(model)
+    write_file(path, model_files.contents_of(tensors | statistics(model), metadata))
 
 
 def _read_ours(path: Path) -> Tuning:
-    file, described = model_files.open_file(path, "lora")
+    described = model_files.layers_in(file := Checkpoint(path), "lora")
     tuning, rest = Tuning(), set(file.specs)
     for owner, _, key in (name.rpartition(".") for name in file.specs):
         if key == ADAPTER_KEYS[0]:

@@ -13,9 +13,9 @@ from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import Array, to_array
-from paddle_ext.checkpoint import Checkpoint
-from paddle_ext.models.io import folders
+from paddle_ext.checkpoint import Checkpoint, read_json
 from paddle_ext.models.io.model_files import checked_scaling
+from paddle_ext.models.io.writing import KIND, Contents, Folder
 from paddle_ext.models.layers.integrations import INTEGRATIONS, Parts, fused_layers
 from paddle_ext.models.layers.kinds import Kind, is_transposed, kind_of
 from paddle_ext.models.layers.report import warn
@@ -26,11 +26,10 @@ from paddle_ext.models.lora.state import (
     name_or_path,
     plain_state,
     read_pair,
-    write_arrays,
 )
 
 CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
-_DOWN, _UP = ".lora_A.weight", ".lora_B.weight"
+_DOWN, _UP, _KIND = ".lora_A.weight", ".lora_B.weight", "PEFT adapter"
 _TORCH_NAMES = {"_mean": "running_mean", "_variance": "running_var"}
 _PADDLE_NAMES = {theirs: ours for ours, theirs in _TORCH_NAMES.items()}
 _STEP_COUNT = "num_batches_tracked"
@@ -159,7 +158,7 @@ def _read_tensors(
 
 
 def read(model: Layer, folder: Path) -> Tuning:
-    config, pickle = folders.read_json(folder / CONFIG), folder / "adapter_model.bin"
+    config, pickle = read_json(folder / CONFIG), folder / "adapter_model.bin"
     _check_options(config, folder / CONFIG)
     is_pickle = pickle.exists() and not (folder / _WEIGHTS).exists()
     file = Checkpoint(pickle if is_pickle else folder / _WEIGHTS)  # It says why not a pickle.
@@ -239,7 +238,7 @@ def write(model: Layer, tuning: Tuning, folder: Path) -> None:
     }
     for name, adapter in adapters.items():
         arrays |= {name + _DOWN: adapter.down.T, name + _UP: adapter.up.T}
-    with folders.writing(folder, {CONFIG: config}):
-        write_arrays(
-            folder / _WEIGHTS, {_PREFIX + n: a for n, a in arrays.items()}, {"format": "pt"}
-        )
+    contents = Contents.of(
+        {_PREFIX + n: a for n, a in arrays.items()}, {"format": "pt", KIND: _KIND}
+    )
+    Folder(folder, _WEIGHTS, _KIND, {CONFIG: config}, True).write(contents)

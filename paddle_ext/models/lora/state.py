@@ -11,9 +11,9 @@ from paddle.nn import Layer
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import Array, to_array
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.checkpoint import Checkpoint, Spec
-from paddle_ext.models.io import model_files
+from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.models.io.assignments import Assignments
+from paddle_ext.models.io.writing import spec_of
 from paddle_ext.models.layers import in_place
 from paddle_ext.models.layers.kinds import LINEAR_KINDS, Kind, features_of, kind_of
 from paddle_ext.models.layers.walk import (
@@ -106,16 +106,6 @@ def read_pair(file: Checkpoint, down: str, up: str, transposed: bool) -> tuple[A
         )
     first, second = file.read(down), file.read(up)
     return (first.T, second.T) if transposed else (first, second)
-
-
-def spec_of(array: Array) -> Spec:
-    return Spec(list(array.shape), array.dtype.name)
-
-
-def write_arrays(path: Path, arrays: dict[str, Array], metadata: dict[str, str]) -> None:
-    model_files.write(
-        path, {name: spec_of(a) for name, a in arrays.items()}, arrays.items(), metadata
-    )
 
 
 class _InMemory(Checkpoint):

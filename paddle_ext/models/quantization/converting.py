@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -15,30 +15,9 @@ from paddle_ext.formats import INT8, LayerSpec, QuantConfig, half_for
 from paddle_ext.models.io import layouts, model_files
 from paddle_ext.models.io.layouts import EMBEDDINGS
 from paddle_ext.models.io.packed_layers import PackedLayers, packed_layers
+from paddle_ext.models.io.writing import Contents, refuse_to_replace, write_file
 from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, choose, matches
 from paddle_ext.nn.quantized import quantize_weight
-
-# Tensors that only a quantized checkpoint has, by the last part of their names.
-_QUANTIZED_BY = {
-    "quant_weight": "Paddle or FastDeploy",
-    "zipped_weight": "FastDeploy",
-    "absmax": "bitsandbytes",
-    "SCB": "bitsandbytes",
-}
-
-
-def _refuse_quantized(file: Checkpoint) -> None:
-    """Converting such a file would quantize only the few layers that it has left in float."""
-    needed = "it must be a float checkpoint"
-    for name, spec in file.specs.items():
-        key = name.rpartition(".")[2]
-        is_integer_matrix = key == "weight" and len(spec.shape) == 2 and "int" in spec.dtype
-        if key in _QUANTIZED_BY or is_integer_matrix:
-            maker = _QUANTIZED_BY.get(key, "some other tool")
-            raise ValueError(
-                f"{file.path} has the {spec.dtype} tensor {name}, so it is already quantized, "
-                f"by {maker}; {needed}"
-            )
 
 
 def _relative_error(layer: nn.QuantizedLinear, weight: Array) -> float:
@@ -52,7 +31,20 @@ def _relative_error(layer: nn.QuantizedLinear, weight: Array) -> float:
     return (error / total) ** 0.5 if total else 0.0
 
 
-def _repack(packed: PackedLayers, target: PathLike) -> None:
+def _sizes(before: int, after: int) -> str:
+    return f"{before / 2**20:9.2f} -> {after / 2**20:8.2f} MiB"
+
+
+def _copied(
+    file: Checkpoint, kept: Iterable[str], specs: Mapping[str, Spec], width: int
+) -> Iterator[tuple[str, Array]]:
+    """The tensors that stay as they are. They come last, so the total is printed after them."""
+    yield from ((name, file.read(name)) for name in kept)
+    before, after = (sum(spec.nbytes for spec in each.values()) for each in (file.specs, specs))
+    tqdm.write(f"{'all tensors':{width}}  {_sizes(before, after)}")
+
+
+def _repacked(packed: PackedLayers) -> Contents:
     file, replaced = packed.file, packed.tensors
     kept = {name: spec for name, spec in file.specs.items() if name not in replaced}
     specs = dict(kept)
@@ -65,21 +57,17 @@ def _repack(packed: PackedLayers, target: PathLike) -> None:
     def arrays() -> Iterator[tuple[str, Array]]:
         for name in tqdm(packed.names, "repacking", unit=" layers", leave=False, disable=None):
             yield from ((f"{name}.{key}", array) for key, array in packed.arrays(name).items())
-        yield from ((name, file.read(name)) for name in kept)
+            tqdm.write(f"{name:{width}}  repacked as {layers[name]}")
+        yield from _copied(file, kept, specs, width)
 
     layers = {name: packed.spec(name) for name in packed.names}
-    layout = {"linear_layout": file.metadata["linear_layout"]}
-    model_files.write(target, specs, arrays(), model_files.describe_layers(layers) | layout)
     width = max(map(len, ["all tensors", *packed.names]))
-    for name, layer in layers.items():
-        tqdm.write(f"{name:{width}}  repacked as {layer}")
-    before, after = (sum(spec.nbytes for spec in each.values()) for each in (file.specs, specs))
-    tqdm.write(f"{'all tensors':{width}}  {_sizes(before, after)}  in {target}")
+    layout = {"linear_layout": file.metadata["linear_layout"]}
+    return Contents(specs, arrays(), model_files.describe_layers(layers) | layout)
 
 
-def quantize_checkpoint(
-    source: PathLike,
-    target: PathLike,
+def converted(
+    file: Checkpoint,
     algo: str | None = None,
     group_size: int = -1,
     *,
@@ -87,31 +75,21 @@ def quantize_checkpoint(
     exclude: Patterns = (),
     layout: str | None = None,
     zero_point: bool = False,
-) -> None:
-    """Write a file for `load_quantized`, and print each layer's size and error.
-
-    The default `algo` is int8. `layout` is that of the linear weights: "KN" as in Paddle, or "NK"
-    as in PyTorch. By default the file's tensors and its config.json decide. A GPTQ, AWQ or
-    compressed-tensors checkpoint is repacked as it is, and takes none of the options.
-    """
+) -> Contents:
+    """The quantized file, whose layers are made and printed as it is written."""
     given = {"algo": algo is not None, "group_size": group_size != -1, "include": include != "*"}
     given |= {"exclude": bool(exclude), "layout": layout is not None, "zero_point": zero_point}
     config = QuantConfig(INT8.algo if algo is None else algo, group_size, zero_point)
-    file = Checkpoint(source)
-    if layout not in (None, "KN", "NK"):
-        raise ValueError(f"layout is {layout!r}; it must be 'KN' or 'NK'")
+    source = file.path
     if (found := file.metadata.get("format", "")).startswith("paddle_ext."):
         raise ValueError(f"{file.path} has format {found!r}; it must be a float checkpoint")
-    if os.path.exists(target) and any(path.samefile(target) for path in [file.path, *file.shards]):
-        raise ValueError(f"{target} is part of the input; the output must be another file")
     if packed := packed_layers(file):
         if option := next(filter(given.get, given), None):
             raise ValueError(
                 f"{option} is given; it must not be, as {source} is already quantized, "
                 "and its layers are repacked as they are"
             )
-        return _repack(packed, target)
-    _refuse_quantized(file)
+        return _repacked(packed)
     matrices = layouts.matrices(file)
     picked = choose("quantize", {name: [name] for name in matrices}, include, exclude)
     chosen = {n: spec for n, spec in matrices.items() if n in picked and not matches(n, EMBEDDINGS)}
@@ -148,23 +126,29 @@ def quantize_checkpoint(
         return packed
 
     def arrays() -> Iterator[tuple[str, Array]]:
+        tqdm.write(
+            f"Linear weights are taken as [{layout[0]}, {layout[1]}], for K inputs and N outputs."
+        )
         for name in tqdm(chosen, "quantizing", unit=" layers", leave=False, disable=None):
             yield from convert(name)
-        yield from ((name, file.read(name)) for name in kept)
+        for name in sorted(matrices.keys() - chosen.keys()):
+            reason = "an embedding" if matches(name, EMBEDDINGS) else LEFT_OUT
+            tqdm.write(f"{name:{width}}  kept: {reason}")
+        yield from _copied(file, kept, specs, width)
 
     width = max(map(len, matrices))
-    tqdm.write(
-        f"Linear weights are taken as [{layout[0]}, {layout[1]}], for K inputs and N outputs."
+    return Contents(
+        specs, arrays(), model_files.describe_layers(layers) | {"linear_layout": layout}
     )
-    model_files.write(
-        target, specs, arrays(), model_files.describe_layers(layers) | {"linear_layout": layout}
-    )
-    for name in sorted(matrices.keys() - chosen.keys()):
-        reason = "an embedding" if matches(name, EMBEDDINGS) else LEFT_OUT
-        tqdm.write(f"{name:{width}}  kept: {reason}")
-    before, after = (sum(spec.nbytes for spec in each.values()) for each in (file.specs, specs))
-    tqdm.write(f"{'all tensors':{width}}  {_sizes(before, after)}  in {target}")
 
 
-def _sizes(before: int, after: int) -> str:
-    return f"{before / 2**20:9.2f} -> {after / 2**20:8.2f} MiB"
+def quantize_checkpoint(source: PathLike, target: PathLike, *args: Any, **options: Any) -> None:
+    """Write a file for `load_quantized`, and print each layer's size and error.
+
+    The further arguments are `algo` (by default int8), `group_size`, `include`, `exclude` and
+    `zero_point`, as in `quantize`, and `layout`, which is that of the linear weights: "KN" as in
+    Paddle, or "NK" as in PyTorch. By default the file's tensors and its config.json decide. A GPTQ,
+    AWQ or compressed-tensors checkpoint is repacked as it is, and takes none of them.
+    """
+    refuse_to_replace(file := Checkpoint(source), target)
+    write_file(target, converted(file, *args, **options))

@@ -12,6 +12,7 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.assignments import Assignments
 from paddle_ext.models.io.packed_layers import PackedLayers, packed_layers
+from paddle_ext.models.io.writing import write_file
 from paddle_ext.models.layers import in_place
 from paddle_ext.models.layers.kinds import Kind, features_of, kind_of
 from paddle_ext.models.layers.patterns import Patterns, matches
@@ -22,7 +23,7 @@ from paddle_ext.nn.quantized import float_dtype, stored_weight
 
 def save_quantized(model: Layer, path: PathLike) -> None:
     """Write the model's whole state to one safetensors file."""
-    model_files.save(path, model.state_dict(), model_files.describe_model(model))
+    write_file(path, model_files.contents_of(model.state_dict(), model_files.describe_model(model)))
 
 
 def _unloadable_reason(name: str, layer: Layer | None) -> str | None:
