@@ -158,8 +158,11 @@ def weight_only_linear(
     grad_precision: str | None = None,
     zero_point: Tensor | None = None,
 ) -> Tensor:
-    """As `paddle.nn.quant.weight_only_linear`. Under AMP, x and bias take the scale's dtype."""
-    x, bias = amp.cast_like(weight_scale, x, bias)
+    """As `paddle.nn.quant.weight_only_linear`.
+
+    Under AMP it runs in fp16 if both AMP and the scales have that dtype, and otherwise in bf16.
+    """
+    x, bias, weight_scale = amp.cast_for_packed(x, bias, weight_scale)
     arguments = (x, weight, bias, weight_scale, weight_dtype, arch, group_size)
     return ops.weight_only_linear(*arguments, grad_precision=grad_precision, zero_point=zero_point)
 

@@ -50,8 +50,16 @@ def cast_for_norm(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Ten
     return x, residual, *parameters
 
 
-def cast_like(model: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-    return cast(dtype_name(model), *tensors) if amp_settings() and model is not None else tensors
+def gemm_dtype(x_dtype: str, scale: Tensor) -> str:
+    """A GEMM on a packed weight runs in fp16 only if both x and the scales are fp16."""
+    return "float16" if x_dtype == _dtype_of(scale) == "float16" else "bfloat16"
+
+
+def cast_for_packed(x: Tensor, bias: Tensor, scale: Tensor) -> tuple[Tensor, ...]:
+    amp = amp_settings()
+    if not amp or _dtype_of(scale) not in ("float16", "bfloat16"):
+        return x, bias, scale
+    return cast(gemm_dtype(_destination(amp, "matmul_v2", x), scale), x, bias, scale)
 
 
 def cast_to_float32(*tensors: Tensor) -> tuple[Tensor, ...]:

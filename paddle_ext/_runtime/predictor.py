@@ -14,36 +14,51 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from paddle import inference
 from paddle.inference import Config
+
+_SETTERS = ("__init__", "set_model", "set_prog_file", "set_model_buffer")
 
 
 def avoid_onednn_for_channels_last(op_prefix: str) -> None:
-    """Wraps the methods that give a Config its program. Other programs keep Paddle's default."""
+    """Wraps what gives a Config its program or turns oneDNN on. Other programs are left alone."""
     disable = getattr(Config, "disable_onednn", None) or Config.disable_mkldnn
 
-    def wrap(name: str, read_program: Callable[..., bytes]) -> None:
-        method = getattr(Config, name)
+    def protect(config: Any) -> None:
+        program = _program_of(config)
+        # Both of Paddle's formats store op names and attributes as plain text.
+        if op_prefix.encode() in program and (b"NHWC" in program or b"NDHWC" in program):
+            disable(config)
 
+    def then_protect(method: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(method)
         def wrapper(config: Any, *args: Any, **kwargs: Any) -> None:
             method(config, *args, **kwargs)
-            program = read_program(config, *args)
-            # Both of Paddle's formats store op names and attributes as plain text.
-            if op_prefix.encode() in program and (b"NHWC" in program or b"NDHWC" in program):
-                disable(config)
+            protect(config)
 
-        setattr(Config, name, wrapper)
+        return wrapper
 
-    for name in ("__init__", "set_model", "set_prog_file"):
-        wrap(name, _read_file)
-    wrap("set_model_buffer", lambda config, program, *_: os.fsencode(program))
+    for name in dir(Config):
+        if name in _SETTERS or name.startswith(("enable_mkldnn", "enable_onednn")):
+            setattr(Config, name, then_protect(getattr(Config, name)))
+
+    create_predictor = inference.create_predictor
+
+    @functools.wraps(create_predictor)
+    def create_protected(config: Any) -> Any:
+        protect(config)  # It may have been made before our ops were loaded.
+        return create_predictor(config)
+
+    inference.create_predictor = create_protected
 
 
-def _read_file(config: Any, *_: Any) -> bytes:
+def _program_of(config: Any) -> bytes:
     """Empty where there is no file to read. Paddle says so when it creates the predictor."""
-    if config.model_from_memory():
-        return b""
     try:
+        if config.model_from_memory():
+            return os.fsencode(config.prog_file())
         return Path(config.prog_file() or Path(config.model_dir(), "__model__")).read_bytes()
+    except UnicodeDecodeError as error:  # pybind11 takes a program in memory for text.
+        return error.object
     except OSError:
         return b""

@@ -29,12 +29,15 @@ def _forward(
         tokens = paddle.reshape(
             paddle.transpose(paddle.reshape(wide, [-1, 4, 8, 2]), [0, 2, 1, 3]), [-1, hidden]
         )
-    (tokens,) = amp.cast(dtype_name(tensors["down_proj_scale"]), tokens)
+    dtype = amp.gemm_dtype(dtype_name(x), tensors["down_proj_scale"])
+    (tokens,) = amp.cast(dtype, tokens)
 
     by_expert, prefix_sum, weights, rows = ops.moe_dispatch(
         tokens, logits, top_k, bias=tensors.get("score_bias"), normalize=normalize
     )
     packed = {name: tensor for name, tensor in tensors.items() if name.startswith(LAYERS)}
+    for name in ("up_gate_proj_scale", "down_proj_scale"):
+        (packed[name],) = amp.cast(dtype, packed[name])
     results = ffn(algo, by_expert, prefix_sum, **packed)
     (out,) = amp.cast(dtype_name(x), ops.moe_combine(results, weights, rows))
     if len(shape) == 2:
@@ -56,7 +59,8 @@ class WintxMoE(PackedLayer):
 
     The experts are int2, int4 or int8. `gate_weight` is [H, E]. `score_bias` is [E] or [1, E], and
     shifts the choice but not the weights. With `normalize`, a token's weights add up to one. The
-    result has x's dtype.
+    result has x's dtype. The experts run in fp16 if both x and their scales are fp16, and otherwise
+    in bf16.
     """
 
     def __init__(
