@@ -22,13 +22,14 @@ if TYPE_CHECKING:
     )
     from paddle_ext.builtin_kernels import disable, enable, kernel_calls
     from paddle_ext.library import build_info, kernel_for, library_path, load
-    from paddle_ext.models.lora import add_lora, load_lora, merge_lora, save_lora
+    from paddle_ext.models.lora import adapters_off, add_lora, load_lora, merge_lora, save_lora
     from paddle_ext.models.patching import patch, unpatch
     from paddle_ext.models.quantization import load_quantized, quantize, save_quantized
 
 __version__ = "0.1.0"
 __all__ = [
     "SetupError",
+    "adapters_off",
     "add_lora",
     "build_info",
     "checkpoint",
@@ -62,7 +63,9 @@ _HOMES = {
     **dict.fromkeys(["disable", "enable", "kernel_calls"], "builtin_kernels"),
     **dict.fromkeys(["patch", "unpatch"], "models.patching"),
     **dict.fromkeys(["load_quantized", "quantize", "save_quantized"], "models.quantization"),
-    **dict.fromkeys(["add_lora", "load_lora", "merge_lora", "save_lora"], "models.lora"),
+    **dict.fromkeys(
+        ["adapters_off", "add_lora", "load_lora", "merge_lora", "save_lora"], "models.lora"
+    ),
 }
 
 

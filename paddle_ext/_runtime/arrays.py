@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.compat import Tensor, builtins_work_on_gpu
 
 Array = Any
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -38,6 +38,12 @@ def to_tensor(array: Array | None, device: Any, trainable: bool = False) -> Tens
 def to_array(tensor: Tensor) -> Array:
     array = np.asarray(tensor.numpy() if hasattr(tensor, "numpy") else tensor)
     return array.view(BFLOAT16) if array.dtype == np.uint16 else array
+
+
+def is_finite(tensor: Tensor) -> bool:
+    if tensor.place.is_gpu_place() and builtins_work_on_gpu():
+        return bool(paddle.isfinite(tensor.detach()).all())
+    return bool(np.isfinite(to_array(tensor)).all())
 
 
 def on_host(tensor: Tensor | None, change: Callable[[Array], Array]) -> Tensor:

@@ -71,7 +71,7 @@ def _replace_ops() -> None:
 def _take_over() -> None:
     report = enable()  # First, so that nothing is replaced if the library cannot be built.
     _log(f"paddle_ext: Paddle's own ops now run our kernels:\n{report}")
-    if os.environ.get("FD_USE_MACHETE") == "1":
+    if os.environ.setdefault("FD_USE_MACHETE", "0") == "1":  # FastDeploy's default is 1.
         _log("paddle_ext: FD_USE_MACHETE is 1, and the layers that Machete takes stay with it")
     _replace_ops()
 

@@ -101,6 +101,8 @@ class LoRALinear(paddle.nn.Layer):
     SETTINGS = ("scaling", "lora_dropout")
     """The attributes that a layer has besides its base and its adapters."""
     lora_dropout = 0.0
+    adapter_is_on = True
+    """False inside `adapters_off`, which also makes `lora_b` read as zeros."""
 
     def __init__(
         self,
@@ -149,10 +151,15 @@ class LoRALinear(paddle.nn.Layer):
 
     def forward(self, x: Tensor = None, input: Tensor = None) -> Tensor:
         """`input` is the name that the argument has in Paddle's Linear."""
-        return self._adapted(input if x is None else x, self.lora_a, self.lora_b)
+        return self.adapted_product(input if x is None else x, self.lora_a, self.lora_b)
 
-    def _adapted(self, x: Tensor, down: Tensor, up: Tensor, add_bias: bool = True) -> Tensor:
+    def adapted_product(
+        self, x: Tensor, down: Tensor, up: Tensor, *, add_bias: bool = True
+    ) -> Tensor:
+        """The forward, for a caller that has put the adapters through a collective."""
         base, dropout = self.base, self.lora_dropout if self.training else 0.0
+        if not self.adapter_is_on and add_bias and paddle.in_dynamic_mode():
+            return base(x)
         if not _is_plain(base):
             out = base(x) if add_bias or base.bias is None else base(x) - base.bias
             return _add_update(out, x, down, up, self.scaling, dropout)
@@ -161,16 +168,17 @@ class LoRALinear(paddle.nn.Layer):
             return base._multiply(x, adapter, add_bias)
         return _on_float(x, base.weight, base.bias if add_bias else None, adapter)
 
-    def _folded(self) -> Tensor:
+    def folded(self, dtype: str | None = None, share: float = 1.0) -> Tensor:
+        """The base's [K, N] plus this share of the update, by default in the model's dtype."""
         base = self.base
         weight = base.dequantized() if isinstance(base, QuantizedLinear) else base.weight
-        weight = weight.T if _is_transposed(base) else weight
-        return _fold(weight, self.lora_a, self.lora_b, self.scaling, float_dtype(base))
+        weight, scaling = weight.T if _is_transposed(base) else weight, self.scaling * share
+        return _fold(weight, self.lora_a, self.lora_b, scaling, dtype or float_dtype(base))
 
     @computed_weight
     def weight(self) -> Tensor:
         """The [K, N] that the layer multiplies by. Its gradient reaches the adapters."""
-        return self._folded()
+        return self.folded()
 
     def merged(self) -> Linear:
         """A new layer with the update folded in: a float one, as quantizing would lose the update.
@@ -178,7 +186,7 @@ class LoRALinear(paddle.nn.Layer):
         It has the dtype that the base has, or had before it was quantized.
         """
         with paddle.no_grad():
-            weight, bias = self._folded(), self.base.bias
+            weight, bias = self.folded(), self.base.bias
         merged = Linear(1, 1, paddle.nn.initializer.Constant(), bias_attr=False)
         merged.weight = compat.as_parameter(weight)
         compat.set_layer_dtype(merged, dtype_name(weight))

@@ -11,7 +11,7 @@ import paddle
 
 from paddle_ext._runtime import compat
 from paddle_ext.checkpoint import read_json
-from paddle_ext.paddleformers.rotary import FULL, SLIDING, Rope, ropes_of
+from paddle_ext.paddleformers.rotary import FULL, ROPE_TYPES, SLIDING, Rope, ropes_of
 from paddle_ext.paddleformers.sources import Source
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -85,15 +85,16 @@ def _follow_tensors(config: Any, stated: dict[str, Any], source: Source) -> None
 
 def _refuse_what_is_lacking(config: Any, ropes: dict[str, Rope], path: Path) -> None:
     """PaddleFormers would pass over each of these settings."""
+    for kind in (rope["rope_type"] for rope in ropes.values()):
+        if kind not in ROPE_TYPES:
+            raise ValueError(f"rope_type in {path} is {kind!r:.60}; it must be in {ROPE_TYPES}")
     lacked = {
         "use_bidirectional_attention": True,
         "apply_rope_fusion": bool(ropes) and ropes[FULL]["rope_type"] != "default",
         "fuse_swiglu": config.get("hidden_activation", config.get("hidden_act", "silu")) != "silu",
     }
     for key in (key for key, is_lacked in lacked.items() if is_lacked and config.get(key)):
-        raise ValueError(
-            f"{key} is on for {path}; it must be off, as PaddleFormers would compute another model"
-        )
+        raise ValueError(f"{key} is on for {path}; PaddleFormers needs it off for this model")
 
 
 def make_config(

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-import numpy as np
 import paddle
 from paddle.nn import Layer
 
@@ -15,6 +15,7 @@ from paddle_ext._runtime.compat import Tensor
 from paddle_ext.checkpoint import read_json
 
 GENERATION_CONFIG = "generation_config.json"
+_CORRECTED = "_loaded_by_paddle_ext"
 
 
 def _without_gradient_at(token: int, layer: Layer, inputs: Any, out: Tensor) -> Tensor:
@@ -49,21 +50,49 @@ def count_cached_positions(model: Layer) -> None:
     model.base_model.register_forward_pre_hook(_positions_after_the_cache, with_kwargs=True)
 
 
-def _mask_for_generation(theirs: Any, ids: Tensor, pad: int | None, stops: Any) -> Any:
-    """A pad token that is also a stop token is text in a prompt. Theirs knows only one stop token."""
-    return theirs(ids, pad, pad if stops is not None and pad in np.ravel(stops) else stops)
-
-
 def load_generation_config(model: Layer, folder: Path) -> None:
     from paddleformers.generation import GenerationConfig
 
-    theirs = model.prepare_attention_mask_for_generation
-    model.prepare_attention_mask_for_generation = functools.partial(_mask_for_generation, theirs)
+    vars(model)[_CORRECTED] = True
     if (path := folder / GENERATION_CONFIG).is_file():
-        # With this key, `generate` would put the model's config in place of the file's.
-        model.generation_config = GenerationConfig(
-            **read_json(path) | {"_from_model_config": False}
-        )
+        stated = read_json(path) | {"_from_model_config": False}  # Else `generate` discards it.
+        model.generation_config = GenerationConfig(**stated)
+
+
+def _options_to_generate(model: Layer, ids: Tensor, config: Any, given: dict[str, Any]) -> Any:
+    def setting(key: str) -> Any:
+        found = (given.get(key), getattr(config, key, None), model.config.get(key))
+        return next((each for each in found if each is not None), None)
+
+    options = {}
+    if "do_sample" in given:  # PaddleFormers reads it only from a file.
+        single = "sampling" if given["do_sample"] else "greedy_search"
+        options["decode_strategy"] = "beam_search" if (setting("num_beams") or 1) > 1 else single
+    pad, stops = setting("pad_token_id"), setting("eos_token_id")
+    if ids is not None and isinstance(stops, list) and (pad is None or pad in stops):
+        # Such a pad token is text in a prompt. PaddleFormers sees that only for one stop token.
+        options["attention_mask"] = paddle.ones_like(ids)
+    return options | given
+
+
+def correct_generate(generation_utils: ModuleType) -> None:
+    """Only the models that `from_pretrained` has loaded are affected."""
+    theirs = generation_utils.GenerationMixin.generate
+
+    @functools.wraps(theirs)
+    def generate(
+        self: Layer,
+        input_ids: Tensor = None,
+        generation_config: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if _CORRECTED in vars(self):
+            config = generation_config or self.generation_config
+            kwargs = _options_to_generate(self, input_ids, config, kwargs)
+        return theirs(self, input_ids, generation_config, *args, **kwargs)
+
+    generation_utils.GenerationMixin.generate = generate
 
 
 def generation_config_of(model: Layer) -> dict[str, bytes]:

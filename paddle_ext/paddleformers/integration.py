@@ -8,7 +8,15 @@ from paddle_ext._runtime.importing import when_imported
 from paddle_ext.models.layers import kinds
 from paddle_ext.models.layers.integrations import INTEGRATIONS, Integration, Parts
 from paddle_ext.models.lora.files import FOLDER_FORMATS
-from paddle_ext.paddleformers import adapter_files, fused_layers, layers, qlora, saving
+from paddle_ext.paddleformers import (
+    adapter_files,
+    corrections,
+    dpo,
+    fused_layers,
+    layers,
+    qlora,
+    saving,
+)
 
 
 class _PaddleFormers(Integration):
@@ -33,3 +41,5 @@ def register() -> None:
     INTEGRATIONS.append(_PaddleFormers())
     FOLDER_FORMATS["paddleformers"] = adapter_files
     when_imported("paddleformers.transformers.model_utils", saving.take_over)
+    when_imported("paddleformers.generation.utils", corrections.correct_generate)
+    when_imported("paddleformers.cli.train.dpo.dpo_trainer", dpo.switch_adapters)

@@ -14,7 +14,7 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.formats import QuantConfig
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.hub import local_path
-from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers import in_place, originals
 from paddle_ext.models.layers.kinds import ROUTERS, Kind, kind_of
 from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, listed, matches
 from paddle_ext.models.layers.report import Report, warn
@@ -75,6 +75,7 @@ def _load_with_adapters(model: Layer, file: Checkpoint, ignore: Patterns) -> Non
     for name, tensor in model.state_dict().items():
         if name in trained and isinstance(tensor, compat.Parameter):
             tensor.trainable = True
+    originals.mark_as_unknown(model, [p for p in model.parameters() if p.trainable])
 
 
 def _left_out_on_request(model: Layer, source: Source, settings: dict[str, Any]) -> list[str]:
@@ -109,8 +110,8 @@ def from_pretrained(
     `save_pretrained` or the `quantize` command wrote. The options up to `grad_precision` are those
     of `quantize`; `calibration` needs the whole float model in memory. `dtype` is by default the
     config's on a GPU, and float32 on the CPU. `model_class` is by default `AutoModelForCausalLM`.
-    `revision` is a branch, tag or commit on the hub. `ignore` has patterns for tensors that the model
-    may lack. Any other option sets that attribute of the config.
+    `revision` is a branch, tag or commit on the hub. `ignore` has patterns for tensors that the
+    model may lack. Any other option sets that attribute of the config.
     """
     if algo is not None:
         quant_config = QuantConfig(algo, group_size, zero_point)

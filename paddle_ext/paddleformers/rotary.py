@@ -19,7 +19,7 @@ from paddle_ext.models.layers.walk import layer_at, named_layers
 
 Rope = dict[str, Any]
 FULL, SLIDING = "full_attention", "sliding_attention"
-_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -27,14 +27,12 @@ def _completed(rope: Rope, config: Mapping[str, Any], base: str) -> Rope:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if config["model_type"] == "phi3" and kind in ("su", "yarn"):
         kind = "longrope"
-    if kind not in _TYPES:
-        raise ValueError(f"rope_type is {kind!r:.60}; it must be {' or '.join(map(repr, _TYPES))}")
-    rope = {"rope_theta": config[base], **rope, "rope_type": kind}
+    rope = {"rope_theta": config.get(base), **rope, "rope_type": kind}
     if config.get("partial_rotary_factor") is not None:
         rope.setdefault("partial_rotary_factor", config["partial_rotary_factor"])
     if kind in ("yarn", "longrope", "llama3"):
         stated = config.get(_ORIGINAL) or rope.get(_ORIGINAL)
-        rope[_ORIGINAL] = stated or config["max_position_embeddings"]
+        rope[_ORIGINAL] = stated or config.get("max_position_embeddings")
     return {key: value for key, value in rope.items() if key != "type"}
 
 

@@ -9,5 +9,6 @@ from paddle_ext._runtime.compat.amp import *
 from paddle_ext._runtime.compat.custom_ops import *
 from paddle_ext._runtime.compat.devices import *
 from paddle_ext._runtime.compat.layers import *
+from paddle_ext._runtime.compat.recompute import *
 from paddle_ext._runtime.compat.tensors import *
 from paddle_ext._runtime.compat.tracing import *

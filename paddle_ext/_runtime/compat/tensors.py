@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import paddle
@@ -34,6 +34,20 @@ def give_values(parameter: Tensor, values: Tensor) -> None:
     """Initializes a parameter that was made under `paddle.LazyGuard`."""
     values._share_underline_tensor_to(parameter)
     parameter._init_func = None
+
+
+@contextlib.contextmanager
+def holding(parameter: Tensor, values: Tensor) -> Iterator[None]:
+    """The parameter is frozen and reads as `values`, in traced programs too. Nothing is copied."""
+    own, was_frozen = paddle.Tensor(), parameter.stop_gradient
+    parameter._share_underline_tensor_to(own)
+    try:
+        values._share_underline_tensor_to(parameter)
+        parameter.stop_gradient = True
+        yield
+    finally:
+        own._share_underline_tensor_to(parameter)
+        parameter.stop_gradient = was_frozen
 
 
 def as_subclass(tensor: Tensor, cls: type) -> Tensor:

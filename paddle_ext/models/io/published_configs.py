@@ -93,6 +93,7 @@ def published_format(file: Checkpoint) -> PublishedFormat | None:
         )
     if method and not cls:
         raise ValueError(
-            f"{file.path} has the quant_method {method!r:.60}, which paddle_ext does not read; {NEEDED}"
+            f"{file.path} has the quant_method {method!r:.60}, which paddle_ext does not read; "
+            + NEEDED
         )
     return None

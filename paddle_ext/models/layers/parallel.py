@@ -106,7 +106,7 @@ class _WithOurProduct:
                 t if is_shard(t) or t.stop_gradient else _SummedGradient.apply(t, group)
                 for t in adapters
             ]
-        return layer._adapted(x, adapters[0], adapters[1], add_bias)
+        return layer.adapted_product(x, adapters[0], adapters[1], add_bias=add_bias)
 
 
 class _Parallel(Mixin):

@@ -6,10 +6,9 @@ from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.models.layers.kinds import (
-    Kind,
-    kind_of,
-)
+from paddle_ext.models.layers.kinds import Kind, kind_of
+
+ADAPTERS_ARE_OFF = "the model is inside adapters_off; it must be saved or changed outside of it"
 
 
 def named_layers(model: Layer) -> list[tuple[str, Layer]]:
@@ -21,6 +20,14 @@ def named_layers(model: Layer) -> list[tuple[str, Layer]]:
 
 def layers_of_kind(model: Layer, kind: Kind) -> dict[str, Layer]:
     return {name: layer for name, layer in named_layers(model) if kind_of(layer) is kind}
+
+
+def adapted_layers(model: Layer) -> dict[str, Layer]:
+    """For a tool that saves or changes them."""
+    layers = layers_of_kind(model, Kind.ADAPTED)
+    if not all(layer.adapter_is_on for layer in layers.values()):
+        raise ValueError(ADAPTERS_ARE_OFF)
+    return layers
 
 
 def distinct_tensors(model: Layer) -> dict[str, Tensor]:

@@ -11,9 +11,8 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.model_files import checked_scaling
 from paddle_ext.models.io.writing import write_file
-from paddle_ext.models.layers import parallel
-from paddle_ext.models.layers.kinds import Kind
-from paddle_ext.models.layers.walk import join, layers_of_kind, named_layers
+from paddle_ext.models.layers import originals, parallel
+from paddle_ext.models.layers.walk import adapted_layers, join, named_layers
 from paddle_ext.models.lora import peft
 from paddle_ext.models.lora.state import (
     ADAPTER_KEYS,
@@ -46,7 +45,7 @@ def save_lora(model: Layer, path: PathLike, *, format: str = "paddle_ext") -> No
     """
     if format not in (names := ("paddle_ext", *FOLDER_FORMATS)):
         raise ValueError(f"format is {format!r}; it must be {' or '.join(map(repr, names))}")
-    if not (layers := layers_of_kind(model, Kind.ADAPTED)):
+    if not (layers := adapted_layers(model)):
         raise ValueError("model has no adapters; it must have been through add_lora")
     if format in FOLDER_FORMATS:
         _refuse_tensor_parallel(model, format)
@@ -79,13 +78,15 @@ def load_lora(model: Layer, path: PathLike) -> None:
     """Load what `save_lora` wrote, or the folder of a PEFT or PaddleFormers adapter.
 
     A layer that has no adapter yet gets one, as from `add_lora`. The file's other parameters become
-    trainable, as they were when it was saved.
+    trainable, as they were when it was saved. What an earlier adapter had trained is undone.
     """
     path = Path(path)
-    named_layers(model)  # Refuses what is no model.
+    adapted_layers(model)  # Refuses what is no model.
     found = [name for name, other in FOLDER_FORMATS.items() if (path / other.CONFIG).is_file()]
     if len(found) > 1:
         raise ValueError(f"{path} has the configs of {' and '.join(found)}; it must have only one")
     if found:
         _refuse_tensor_parallel(model, found[0])
-    install(model, FOLDER_FORMATS[found[0]].read(model, path) if found else _read_ours(path), path)
+    with originals.going_back(model):
+        tuning = FOLDER_FORMATS[found[0]].read(model, path) if found else _read_ours(path)
+        install(model, tuning, path)

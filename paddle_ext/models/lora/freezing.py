@@ -4,6 +4,7 @@ Paddle's `recompute` records a block only if one of its inputs needs a gradient.
 is frozen none does, and the adapters inside the block would never learn. So hooks mark as needing a
 gradient what needed one before: the result of each frozen layer. A model without an embedding also
 has its first float input marked. Its other inputs, such as masks, may have no gradient to give.
+A block that none of these marks reaches runs without being recomputed.
 """
 
 from __future__ import annotations
@@ -60,6 +61,7 @@ def _remove_hooks(layer: Layer) -> None:
 
 def freeze_all_but_adapters(model: Layer) -> None:
     layers, adapted = named_layers(model), layers_of_kind(model, Kind.ADAPTED).values()
+    compat.keep_gradients_in_recompute()
     bases = {id(layer.base) for layer in adapted}
     for _, layer in layers:
         _remove_hooks(layer)

@@ -12,14 +12,14 @@ import numpy as np
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import Array, to_array
+from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, read_json
 from paddle_ext.models.io.model_files import checked_scaling
 from paddle_ext.models.io.writing import KIND, Contents, Folder
 from paddle_ext.models.layers.integrations import INTEGRATIONS, Parts, fused_layers
-from paddle_ext.models.layers.kinds import Kind, is_transposed, kind_of
-from paddle_ext.models.layers.report import warn
+from paddle_ext.models.layers.kinds import Kind, features_of, is_transposed, kind_of
 from paddle_ext.models.layers.walk import join, layer_at, named_layers
+from paddle_ext.models.lora.peft_config import by_layer, check_options
 from paddle_ext.models.lora.state import (
     Adapter,
     Tuning,
@@ -27,60 +27,61 @@ from paddle_ext.models.lora.state import (
     plain_state,
     read_pair,
 )
+from paddle_ext.nn.quantized import quantize_weight
 
 CONFIG, _WEIGHTS, _PREFIX = "adapter_config.json", "adapter_model.safetensors", "base_model.model."
 _DOWN, _UP, _KIND = ".lora_A.weight", ".lora_B.weight", "PEFT adapter"
 _TORCH_NAMES = {"_mean": "running_mean", "_variance": "running_var"}
 _PADDLE_NAMES = {theirs: ours for ours, theirs in _TORCH_NAMES.items()}
 _STEP_COUNT = "num_batches_tracked"
-
-# With any of these, an adapter computes something else than x @ A @ B * scaling.
-_LACKED = ["use_dora", "lora_bias", "use_qalora", "use_bdlora", "target_parameters"]
-_LACKED += ["layer_replication", "trainable_token_indices", "alora_invocation_tokens"]
-_LACKED += ["arrow_config", "kasa_config", "monteclora_config", "megatron_config"]
-# The other ways to start an adapter change the base weights, and PEFT repeats that when it loads.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-_UNDERSTOOD = {"r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "lora_dropout"}
-_UNDERSTOOD |= {"peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode"}
-_UNDERSTOOD |= {"base_model_name_or_path", "revision", "target_modules", "exclude_modules"}
-_UNDERSTOOD |= {"layers_to_transform", "layers_pattern", "modules_to_save", "ensure_weight_tying"}
-_UNDERSTOOD |= {"bias", "fan_in_fan_out", "init_lora_weights", "eva_config", "megatron_core"}
-_UNDERSTOOD |= {"qalora_group_size", "velora_config"}
+_CALIBRATED_ERROR = 2  # Calibration moves a weight up to this many times as far as rounding does.
 
 
-def _check_options(config: dict[str, Any], path: Path) -> None:
-    allowed: dict[str, Any] = {"peft_type": ("LORA",), "bias": ("none",)}
-    allowed["init_lora_weights"] = _PLAIN_STARTS
-    for key, value in config.items():
-        if value not in allowed[key] if key in allowed else value and key in _LACKED:
-            needed = " or ".join(map(repr, allowed.get(key, []))) or "off"
-            raise ValueError(f"{path} has {key} {value!r:.60}, which we lack; it must be {needed}")
-    if unknown := sorted(k for k, v in config.items() if v and k not in _UNDERSTOOD):
-        warn(f"{path} sets {', '.join(unknown)}, which we do not know, and ignore")
+def _read_adapters(
+    file: Checkpoint, config: dict[str, Any], names: list[str]
+) -> dict[str, Adapter]:
+    path, adapters = file.path.with_name(CONFIG), {}
+    ranks = by_layer(config, "r", "rank_pattern", names, path)
+    alphas = by_layer(config, "lora_alpha", "alpha_pattern", names, path)
+    for name, rank in ranks.items():
+        down, up = read_pair(file, _PREFIX + name + _DOWN, _PREFIX + name + _UP, True)
+        if rank != len(up):
+            raise ValueError(
+                f"{name} in {file.path} has rank {len(up)}; it must be {rank!r}, as {CONFIG} says"
+            )
+        divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+        adapters[name] = Adapter(down, up, checked_scaling(alphas[name], name, path) / divisor)
+    return adapters
 
 
-def _setting(config: dict[str, Any], key: str, patterns: str, name: str, path: Path) -> Any:
-    """The first pattern that matches the name, or its last parts, overrides `key`."""
-    try:
-        for pattern, value in (config.get(patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", name):
-                return value
-    except (re.error, AttributeError) as error:
-        raise ValueError(f"{patterns} in {path} must map patterns to numbers ({error})") from None
-    return config.get(key, 8)
+def _saved_tensors(keys: list[str]) -> dict[str, tuple[str, bool]]:
+    """By each tensor's name in the model: its key, and whether PEFT kept it frozen.
+
+    Older releases save a trained module under `modules_to_save`, beside its `original_module`. The
+    frozen weight of an adapted embedding or head is under `base_layer`.
+    """
+    found = {}
+    for key in sorted(keys, key=lambda k: (".modules_to_save." in k) - (".original_module." in k)):
+        name = re.sub(r"\.(modules_to_save(\.default)?|original_module|base_layer)\.", ".", key)
+        is_frozen = ".original_module." in key or ".base_layer." in key
+        found[name.removeprefix(_PREFIX)] = key, is_frozen
+    return found
 
 
-def _read_adapter(file: Checkpoint, config: dict[str, Any], name: str) -> Adapter:
-    down, up = read_pair(file, _PREFIX + name + _DOWN, _PREFIX + name + _UP, True)
-    rank = _setting(config, "r", "rank_pattern", name, file.path)
-    if rank != down.shape[1]:
-        raise ValueError(
-            f"{name} in {file.path} has rank {down.shape[1]}; it must be {rank!r}, as {CONFIG} says"
-        )
-    alpha = checked_scaling(
-        _setting(config, "lora_alpha", "alpha_pattern", name, file.path), name, file.path
+def _check_frozen_weight(layer: Any, array: Array, key: str, path: Path) -> None:
+    """A quantized layer cannot take the weight, so it must have been made from that very one."""
+    base, weight = (
+        layer.base if kind_of(layer) is Kind.ADAPTED else layer,
+        array.T.astype("float32"),
     )
-    return Adapter(down, up, alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    if kind_of(base) is Kind.QUANTIZED and weight.shape == features_of(base):
+        rounded = quantize_weight(to_tensor(weight, "cpu"), base.quant_config)
+        ours, least = (np.linalg.norm(to_array(m.dequantized()) - weight) for m in (base, rounded))
+        if ours <= _CALIBRATED_ERROR * least:
+            return
+    raise ValueError(
+        f"{key} in {path} is not the weight of the model's layer, which must stay in float to take it"
+    )
 
 
 def _check_columns(array: Array, columns: Array, name: str, path: Path) -> None:
@@ -122,18 +123,16 @@ def _read_tensors(
 ) -> Tuning:
     tuning, state = Tuning(), plain_state(model)
     homes = {part: (name, columns) for name in fused for part, columns in fused[name].items()}
-    for whole in keys:
-        owner, _, key = whole.removeprefix(_PREFIX).rpartition(".")
-        # PEFT also saves the frozen weight of an adapted embedding or head.
-        is_frozen, owner = owner.endswith(".base_layer"), owner.removesuffix(".base_layer")
+    for saved, (whole, is_frozen) in _saved_tensors(keys).items():
+        owner, _, key = saved.rpartition(".")
         home, columns = homes.get(owner, (owner, None))
         name = join(home, _PADDLE_NAMES.get(key, key))
         if key == _STEP_COUNT:
             continue
-        if is_frozen and name not in state and layer_at(model, home) is not None:
-            warn(f"{whole} in {file.path} is not loaded, as the model holds that layer quantized")
-            continue
         array = file.read(whole)
+        if is_frozen and name not in state and (layer := layer_at(model, home)) is not None:
+            _check_frozen_weight(layer, array, whole, file.path)
+            continue
         if _is_transposed_in_pytorch(model, name, array):
             if config.get("fan_in_fan_out") and array.shape[0] == array.shape[1]:
                 raise ValueError(
@@ -159,7 +158,7 @@ def _read_tensors(
 
 def read(model: Layer, folder: Path) -> Tuning:
     config, pickle = read_json(folder / CONFIG), folder / "adapter_model.bin"
-    _check_options(config, folder / CONFIG)
+    check_options(config, folder / CONFIG)
     is_pickle = pickle.exists() and not (folder / _WEIGHTS).exists()
     file = Checkpoint(pickle if is_pickle else folder / _WEIGHTS)  # It says why not a pickle.
     for key in file.specs:
@@ -173,7 +172,7 @@ def read(model: Layer, folder: Path) -> Tuning:
     rest = file.specs.keys() - {_PREFIX + name + end for name in names for end in (_DOWN, _UP)}
     fused = fused_layers(model)
     tuning = _read_tensors(model, file, config, sorted(rest), fused)
-    tuning.adapters = {name: _read_adapter(file, config, name) for name in names}
+    tuning.adapters = _read_adapters(file, config, names)
     for name, parts in fused.items():
         if found := {part: tuning.adapters.pop(part) for part in parts if part in tuning.adapters}:
             tuning.adapters[name] = _joined(found, parts, file.path)

@@ -14,7 +14,7 @@ from paddle_ext._runtime.compat import Tensor
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.models.io.assignments import Assignments
 from paddle_ext.models.io.writing import spec_of
-from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers import in_place, originals
 from paddle_ext.models.layers.kinds import LINEAR_KINDS, Kind, features_of, kind_of
 from paddle_ext.models.layers.walk import (
     join,
@@ -153,8 +153,11 @@ def install(model: Layer, tuning: Tuning, path: Path) -> None:
         raise ValueError(f"{path} has the tensor {name}, which the model lacks{hint}")
     file = _InMemory(path, {state[name][0]: array for name, array in tuning.tensors.items()})
     assignments = Assignments(file, model, dict(state[name] for name in tuning.tensors))
+    tensors = [state[name][1] for name in tuning.tensors]
+    originals.refuse_unknown(model, set(map(id, tensors)), path)
 
     prepare_to_change(model)
+    originals.remember(model, [*tensors, *statistics(model).values()], is_from_file=True)
     assignments.apply()
     is_new = any(kind_of(layer) is not Kind.ADAPTED for layer in layers.values())
     for name, adapter in tuning.adapters.items():

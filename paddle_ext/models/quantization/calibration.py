@@ -21,10 +21,9 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import Array
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.models.layers.kinds import features_of, is_transposed
+from paddle_ext.models.layers.kinds import features_of
 from paddle_ext.models.quantization import forwards
 from paddle_ext.models.quantization.forwards import Forward
 from paddle_ext.models.quantization.hessians import Statistics
@@ -38,17 +37,6 @@ Solve = Callable[[str, Statistics, str | None], Tensor]
 
 class _OutOfStep(Exception):
     """The model cannot run several forwards in turn."""
-
-
-def _add(statistics: Statistics, name: str, index: int, x: Tensor, in_float: Tensor = None) -> None:
-    with forwards.plain_modes():
-        statistics.add(x, in_float)
-        sums = [each for each in (statistics.hessian, statistics.drift) if each is not None]
-        if not all(bool(paddle.isfinite(each.diagonal()).all()) for each in sums):
-            raise ValueError(
-                f"quantize: batch {index} of calibration gives {name or 'the model'} an input with "
-                "NaN or Inf, or too large to square; it must be finite"
-            )
 
 
 def _last_row(x: Tensor) -> Array:
@@ -96,9 +84,22 @@ class _Calibration:
     ) -> None:
         self.model, self.layers, self.batches, self.solve = model, layers, batches, solve
         self.survey = _Survey(model, layers, batches[0])
+        self.real_tokens = [forwards.real_tokens(model, batch) for batch in batches]
         self.revisited = {name for name, calls in self.survey.calls.items() if calls > 1}
         self.waiting = set(layers) - self.revisited
         self._shared: tuple[list[Any], Statistics] = [], Statistics()
+
+    def _add(self, statistics: Statistics, name: str, index: int, *inputs: Tensor) -> None:
+        """`inputs` are what batch `index` gives the layer, and perhaps what it does in float."""
+        with forwards.plain_modes():
+            is_real = self.real_tokens[index]
+            statistics.add(*(forwards.without_padding(x, is_real) for x in inputs if x is not None))
+            sums = [each for each in (statistics.hessian, statistics.drift) if each is not None]
+            if not all(bool(paddle.isfinite(each.diagonal()).all()) for each in sums):
+                raise ValueError(
+                    f"batch {index} of calibration gives {name or 'the model'} an input with "
+                    "NaN or Inf, or too large to square; it must be finite"
+                )
 
     def _see(self, name: str, x: Tensor) -> None:
         Forward.pause(name, x) if name in self.waiting else self.revisited.add(name)
@@ -114,23 +115,19 @@ class _Calibration:
             self._shared = [(weakref.ref(x), x.inplace_version) for x in tensors], Statistics()
             for index, (in_float, x) in enumerate(inputs):
                 if x is not None or in_float is not None:
-                    both = (in_float, None) if x is None else (x, in_float)
-                    _add(self._shared[1], name, index, *both)
+                    self._add(self._shared[1], name, index, x, in_float)
         return self._shared[1]
 
     def _step(self, name: str, pairs: list[tuple[Forward, Forward]]) -> None:
         floats, others = ([f for f in each if f.at == name] for each in zip(*pairs, strict=True))
         if pairs[0][0].at == name:
             self.survey.check(name, pairs[0][0].x)
-        layer = self.layers[name]
         with forwards.plain_modes():
             weight = self.solve(name, self._statistics(name, pairs), None)
-            weight = weight.t().contiguous() if is_transposed(layer) else weight
         self.waiting.remove(name)
         if self.waiting:
             _resume(floats)
-            parameters = compat.own_parameters(layer)
-            with forwards.replacing_item(parameters, "weight", weight.astype(layer.weight.dtype)):
+            with forwards.computing_with(self.layers[name], weight):
                 _resume(others)
 
     def in_lock_step(self) -> None:
@@ -157,7 +154,7 @@ class _Calibration:
         statistics, index = {name: Statistics() for name in names}, 0
 
         def see(name: str, x: Tensor) -> None:
-            _add(statistics[name], name, index, x)
+            self._add(statistics[name], name, index, x)
 
         with forwards.watching({name: self.layers[name] for name in names}, see):
             for index in range(len(self.batches)):

@@ -13,11 +13,11 @@ from paddle_ext.models.io import model_files
 from paddle_ext.models.io.assignments import Assignments
 from paddle_ext.models.io.packed_layers import PackedLayers, packed_layers
 from paddle_ext.models.io.writing import write_file
-from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers import in_place, originals
 from paddle_ext.models.layers.kinds import Kind, features_of, kind_of
 from paddle_ext.models.layers.patterns import Patterns, matches
 from paddle_ext.models.layers.report import warn
-from paddle_ext.models.layers.walk import join, layer_at, layers_of_kind, prepare_to_change
+from paddle_ext.models.layers.walk import adapted_layers, join, layer_at, prepare_to_change
 from paddle_ext.nn.quantized import float_dtype, stored_weight
 
 
@@ -90,7 +90,7 @@ def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> No
     it never holds the float weights that are replaced. A file that does not fit raises before the
     model is changed. `ignore` has patterns for tensors that the model may lack.
     """
-    adapted = layers_of_kind(model, Kind.ADAPTED)
+    adapted = adapted_layers(model)
     file = Checkpoint(path)
     if (packed := packed_layers(file)) is None:
         raise ValueError(
@@ -120,5 +120,6 @@ def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> No
     for old, quantized in new.items():
         in_place.become_quantized(old, quantized)
     assignments.apply()
+    originals.mark_as_unknown(model)
     for layer, scaling in scalings.items():
         layer.scaling = scaling

@@ -1,10 +1,13 @@
-"""Quantizes one layer from the statistics of its inputs, in any format."""
+"""Quantizes layers from the statistics of their inputs, in any format."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
+from paddle.nn import Layer
+from tqdm import tqdm
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
@@ -12,8 +15,9 @@ from paddle_ext._runtime.arrays import to_tensor
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.formats.weight_only import WeightOnlyFormat
-from paddle_ext.models.layers.report import OutputError
+from paddle_ext.models.layers.report import OutputError, Report
 from paddle_ext.models.quantization import gptq
+from paddle_ext.models.quantization.calibration import calibrate
 from paddle_ext.models.quantization.hessians import Statistics
 from paddle_ext.nn.quantized import from_packed, padded_halves, stored_weight
 
@@ -41,8 +45,10 @@ def _encoded(
     return layer
 
 
-def fit(weight: Tensor, statistics: Statistics, rounded: nn.QuantizedLinear) -> Fit:
-    """`rounded` is the [K, N] `weight` without calibration, which stays if it is no worse."""
+def fit(
+    weight: Tensor, statistics: Statistics, rounded: nn.QuantizedLinear, *, always: bool = False
+) -> Fit:
+    """`rounded` is the [K, N] `weight` without calibration. Unless `always`, it stays if no worse."""
     energies, notes = statistics.energies(), []
     if not energies.any() or 0 in weight.shape:
         cause = "its inputs were all zero" if statistics.samples else "no batch reached it"
@@ -57,7 +63,33 @@ def fit(weight: Tensor, statistics: Statistics, rounded: nn.QuantizedLinear) -> 
         layer = _encoded(target, statistics, rounded)
         error = statistics.output_error(layer.dequantized(), target)
         plain = statistics.output_error(rounded.dequantized(), weight)
-    if not error < plain:
+    if not error < plain and not always:
         notes.append("not calibrated, as that was no better")
         layer, error = rounded, plain
     return Fit(layer, OutputError(error, plain), notes)
+
+
+def fit_layers(
+    model: Layer,
+    layers: Mapping[str, Layer],
+    batches: list[Any],
+    fit_one: Callable[[str, Statistics], Fit],
+    progress: bool,
+) -> dict[str, Fit]:
+    """Takes the layers through calibration. The model does not change."""
+    fits: dict[str, Fit] = {}
+
+    def solve(name: str, statistics: Statistics, note: str | None) -> Tensor:
+        bar.update(name not in fits)
+        fits[name] = found = fit_one(name, statistics)
+        found.notes.extend([note] if note and found.error else [])
+        return found.layer.dequantized()
+
+    with tqdm(None, "calibrating", len(layers), disable=not progress, unit=" layers") as bar:
+        calibrate(model, layers, batches, solve)
+    return fits
+
+
+def describe(fits: Mapping[str, Fit], report: Report) -> None:
+    report.errors = {name: each.error for name, each in fits.items() if each.error}
+    report.notes = {name: "; ".join(each.notes) for name, each in fits.items() if each.notes}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,10 +11,12 @@ import numpy as np
 import paddle
 from paddle.nn import Layer
 
-from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import to_array
+from paddle_ext import functional
+from paddle_ext._runtime import amp, compat
+from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.models.layers.kinds import features_of
+from paddle_ext._runtime.dispatch import dtype_name
+from paddle_ext.models.layers.kinds import Kind, features_of, is_transposed, kind_of
 from paddle_ext.models.layers.walk import named_layers
 
 
@@ -26,21 +29,53 @@ def _holds_nan(value: Any) -> bool:
     return "float" in array.dtype.name and bool(np.isnan(array).any())
 
 
+def _copied(batch: Any) -> Any:
+    """A loader may fill the same tensors again for its next batch."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, paddle.Tensor):
+            return value.detach().clone()
+        return value.copy() if isinstance(value, np.ndarray) else value
+
+    return paddle.utils.map_structure(copy, dict(batch) if isinstance(batch, Mapping) else batch)
+
+
 def listed_batches(calibration: Iterable[Any]) -> list[Any]:
     """The batches, read once. Inf may stand in one, as attention masks have it."""
     is_one = isinstance(calibration, paddle.Tensor | np.ndarray | Mapping | str | bytes)
     if is_one or not isinstance(calibration, Iterable):
         raise TypeError(
-            f"quantize: calibration is a {type(calibration).__name__}; "
+            f"calibration is a {type(calibration).__name__}; "
             "it must be a list of batches, a DataLoader or another iterable of them"
         )
-    batches = list(iter(calibration))  # `list` would ask a DataLoader for a length it may lack.
+    batches = [_copied(batch) for batch in calibration]
     if not batches:
-        raise ValueError("quantize: calibration is empty; it must hold at least one batch")
+        raise ValueError("calibration is empty; it must hold at least one batch")
     for index, batch in enumerate(batches):
         if _holds_nan(batch):
-            raise ValueError(f"quantize: batch {index} of calibration holds NaN; it must not")
+            raise ValueError(f"batch {index} of calibration holds NaN; it must not")
     return batches
+
+
+def real_tokens(model: Layer, batch: Any) -> Array | None:
+    """Booleans of shape [sequences, length], if the batch's `attention_mask` marks any padding."""
+    if isinstance(batch, tuple | list):
+        batch = dict(zip(inspect.signature(model.forward).parameters, batch, strict=False))
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if mask is None or (mask := to_array(mask).astype("float32")).ndim < 2:
+        return None
+    is_seen = mask > -1 if (mask < 0).any() else mask != 0  # The first kind is added to the scores.
+    is_real = is_seen.reshape(len(mask), -1, mask.shape[-1]).any(1)
+    return is_real if is_real.any() and not is_real.all() else None
+
+
+def without_padding(x: Tensor, is_real: Array | None) -> Tensor:
+    """The rows of x that are real tokens, if x has a row for each token."""
+    if is_real is None or x.size != is_real.size * x.shape[-1]:
+        return x
+    is_real = is_real.T if tuple(x.shape[:2]) == is_real.T.shape != is_real.shape else is_real
+    rows = x.astype("float32").reshape([-1, x.shape[-1]])
+    return rows.index_select(to_tensor(np.flatnonzero(is_real), x.place))
 
 
 def feed(model: Layer, batch: Any) -> None:
@@ -76,6 +111,22 @@ def replacing_item(items: dict[str, Any], key: str, value: Any) -> Iterator[None
         items.update(old) if old else items.pop(key)
 
 
+def computing_with(layer: Layer, weight: Tensor) -> contextlib.AbstractContextManager[None]:
+    """A float or adapted layer multiplies by this float32 [K, N] for the while."""
+    if kind_of(layer) is Kind.LINEAR:
+        weight = (weight.t().contiguous() if is_transposed(layer) else weight).astype(
+            layer.weight.dtype
+        )
+        return replacing_item(compat.own_parameters(layer), "weight", weight)
+
+    def product(x: Tensor, *_: Any, add_bias: bool = True) -> Tensor:
+        return functional.linear(
+            x, *amp.cast(dtype_name(x), weight, layer.bias if add_bias else None)
+        )
+
+    return replacing_item(vars(layer), "adapted_product", product)
+
+
 @contextlib.contextmanager
 def watching(layers: Mapping[str, Layer], see: Callable[[str, Tensor], None]) -> Iterator[None]:
     """Calls `see(name, x)` before each product. A hook would miss keywords and `layer.forward`."""
@@ -104,11 +155,11 @@ def plain_modes() -> Iterator[None]:
         yield
 
 
-def _auto_cast(amp: compat.Amp | None) -> contextlib.AbstractContextManager[None]:
-    if amp is None:
+def _auto_cast(mode: compat.Amp | None) -> contextlib.AbstractContextManager[None]:
+    if mode is None:
         return contextlib.nullcontext()
-    lists = set(amp.white_list), set(amp.black_list)
-    return paddle.amp.auto_cast(True, *lists, amp.level, amp.dtype, amp.promotes)
+    lists = set(mode.white_list), set(mode.black_list)
+    return paddle.amp.auto_cast(True, *lists, mode.level, mode.dtype, mode.promotes)
 
 
 class Forward:
@@ -121,10 +172,10 @@ class Forward:
         import greenlet
 
         def run() -> None:
-            with _auto_cast(amp):
+            with _auto_cast(mode):
                 feed(model, batch)
 
-        amp, self._coroutine = compat.amp_settings(), greenlet.greenlet(run)
+        mode, self._coroutine = compat.amp_settings(), greenlet.greenlet(run)
         self.at: str | None = None
         """The layer before which it waits, unless it has not started or has ended."""
         self.x: Tensor = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from paddle.nn import Layer
@@ -11,16 +11,15 @@ from tqdm import tqdm
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.arrays import is_finite
 from paddle_ext.formats import QuantConfig
-from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers import in_place, originals
 from paddle_ext.models.layers.kinds import Kind, kind_of, matrix_of
 from paddle_ext.models.layers.patterns import Patterns
 from paddle_ext.models.layers.report import Report, warn
 from paddle_ext.models.layers.selection import choose_linear_layers
 from paddle_ext.models.layers.walk import join, named_layers, prepare_to_change
-from paddle_ext.models.quantization.calibration import calibrate
-from paddle_ext.models.quantization.fitting import Fit, fit
+from paddle_ext.models.quantization.fitting import Fit, describe, fit, fit_layers
 from paddle_ext.models.quantization.forwards import listed_batches
 from paddle_ext.models.quantization.hessians import Statistics
 from paddle_ext.nn.quantized import quantize_weight
@@ -40,10 +39,16 @@ def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) 
             report.skipped[name] = reason
         elif owners[id(layer.weight)] > 1:
             report.skipped[name] = "its weight is tied to another layer's"
+        elif originals.is_trained(layer, "weight"):
+            report.skipped[name] = "its weight is trained beside the adapters"
         elif not compat.has_values(layer.weight):
             raise ValueError(
                 f"{join(name, 'weight')} was made under LazyGuard and has no values; it must be "
                 "initialized first. load_quantized fills such a model from a file"
+            )
+        elif not is_finite(layer.weight):
+            raise ValueError(
+                f"{join(name, 'weight')}: the weight holds NaN or Inf; it must be finite"
             )
         else:
             chosen[name] = layer
@@ -51,26 +56,6 @@ def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) 
         if kind_of(layer) is Kind.ADAPTED:
             report.skipped.pop(name, None)
     return chosen
-
-
-def _calibrated(
-    model: Layer,
-    layers: dict[str, Layer],
-    batches: list[Any],
-    rounded: Callable[[str], nn.QuantizedLinear],
-    progress: bool,
-) -> dict[str, Fit]:
-    fits: dict[str, Fit] = {}
-
-    def solve(name: str, statistics: Statistics, note: str | None) -> Tensor:
-        bar.update(name not in fits)
-        fits[name] = found = fit(matrix_of(layers[name]), statistics, rounded(name))
-        found.notes.extend([note] if note and found.error else [])
-        return found.layer.dequantized()
-
-    with tqdm(None, "calibrating", len(layers), disable=not progress, unit=" layers") as bar:
-        calibrate(model, layers, batches, solve)
-    return fits
 
 
 def quantize(
@@ -102,17 +87,15 @@ def quantize(
     chosen = _choose(model, include, exclude, report)
 
     def rounded(name: str) -> nn.QuantizedLinear:
-        weight = matrix_of(chosen[name])
-        try:
-            return quantize_weight(weight, config)
-        except ValueError as error:
-            raise ValueError(f"{join(name, 'weight')}: {error}") from None
+        return quantize_weight(matrix_of(chosen[name]), config)
+
+    def fitted(name: str, statistics: Statistics) -> Fit:
+        return fit(matrix_of(chosen[name]), statistics, rounded(name))
 
     floats = {name: layer for name, layer in chosen.items() if kind_of(layer) is Kind.LINEAR}
     batches = [] if calibration is None else listed_batches(calibration)
-    fits = _calibrated(model, floats, batches, rounded, progress) if batches and floats else {}
-    report.errors = {name: each.error for name, each in fits.items() if each.error}
-    report.notes = {name: "; ".join(each.notes) for name, each in fits.items() if each.notes}
+    fits = fit_layers(model, floats, batches, fitted, progress) if batches and floats else {}
+    describe(fits, report)
     prepare_to_change(model)
     otherwise: dict[str, str] = {}
     for name, layer in tqdm(chosen.items(), "quantizing", disable=not progress or bool(fits)):

@@ -1,27 +1,20 @@
-"""LoRA adapters for a whole model."""
+"""Gives a model's linear layers LoRA adapters."""
 
 from __future__ import annotations
 
-import numpy as np
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import to_array
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers import in_place, originals
 from paddle_ext.models.layers.kinds import Kind, kind_of
 from paddle_ext.models.layers.patterns import Patterns, named_by
 from paddle_ext.models.layers.report import Report, warn
 from paddle_ext.models.layers.selection import choose_linear_layers
-from paddle_ext.models.layers.walk import (
-    join,
-    layers_of_kind,
-    named_layers,
-    prepare_to_change,
-)
+from paddle_ext.models.layers.walk import adapted_layers, join, named_layers, prepare_to_change
 from paddle_ext.models.lora import freezing
+from paddle_ext.models.lora.state import statistics
 from paddle_ext.nn.lora import checked_dropout, scaling_for
-from paddle_ext.nn.quantized import quantize_weight
 
 
 def _described(rank: int, scaling: float, dropout: float) -> str:
@@ -62,7 +55,7 @@ def add_lora(
     """
     wanted, report = _described(rank, scaling_for(rank, alpha), checked_dropout(dropout)), Report()
     trained = _parameters_to_train(model, also_train)
-    adapted = layers_of_kind(model, Kind.ADAPTED)
+    adapted = adapted_layers(model)
     bases = {id(layer.base) for layer in adapted.values()}
     chosen: dict[str, Layer] = {}
     otherwise: dict[str, str] = {}
@@ -97,52 +90,7 @@ def add_lora(
         in_place.become_adapted(layer, rank, alpha, dropout)
         report.replaced[name] = f"LoRA of rank {rank}"
     freezing.freeze_all_but_adapters(model)
+    originals.remember(model, [*trained.values(), *statistics(model).values()])
     for parameter in trained.values():
         parameter.trainable = True
-    return report
-
-
-def _unmergeable_reason(layer: Layer) -> str | None:
-    if in_place.has_own_forward(layer):
-        return f"{type(layer).__name__} has its own forward"
-    if reason := in_place.unchangeable_reason(layer.base):
-        return f"its base cannot be merged: {reason}"
-    if any(compat.forward_hooks(layer.base)):
-        return "its base has hooks, which would be lost"
-    return None
-
-
-def _merge_and_requantize(layer: Layer) -> str:
-    base = layer.base
-    packed = quantize_weight(layer.merged().weight, base.quant_config)
-    in_place.become_merged(layer)
-    in_place.become_quantized(layer, packed)
-    layer.grad_precision = base.grad_precision
-    return base.algo
-
-
-def merge_lora(model: Layer, *, requantize: bool = False) -> Report:
-    """Turn each LoRALinear into a float Linear with the update folded in, in place.
-
-    With `requantize`, a layer whose base was quantized is rounded to that format again, before the
-    next is merged. Once no adapter is left, what `add_lora` froze is trainable again.
-    """
-    adapted, report = layers_of_kind(model, Kind.ADAPTED), Report()
-    report.skipped = {n: why for n, layer in adapted.items() if (why := _unmergeable_reason(layer))}
-    for name, layer in adapted.items() if requantize else ():
-        if not all(np.isfinite(to_array(t)).all() for t in (layer.lora_a, layer.lora_b)):
-            raise ValueError(f"the adapter of {name} holds NaN or Inf; it must be finite")
-    prepare_to_change(model)
-    if not report.skipped:
-        freezing.thaw(model)
-    for name, layer in adapted.items():
-        if name in report.skipped:
-            continue
-        if requantize and kind_of(layer.base) is Kind.QUANTIZED:
-            report.replaced[name] = _merge_and_requantize(layer)
-        else:
-            in_place.become_merged(layer)
-            report.replaced[name] = "paddle_ext.nn.Linear"
-    if report.skipped or not adapted:
-        warn(f"merge_lora: {report}" if adapted else "merge_lora: the model has no adapters")
     return report
