@@ -1,6 +1,6 @@
 """Adapters in PEFT's and PaddleFormers' formats, from files that are written here by hand.
 
-tests/paddleformers_suite has the comparisons with those libraries themselves.
+tests/integrations/paddleformers_suite has the comparisons with those libraries themselves.
 """
 
 import copy
@@ -9,26 +9,14 @@ import json
 import numpy as np
 import paddle
 import pytest
-from paddle.nn import Embedding, Layer, LayerNorm, Linear
+from paddle.nn import Embedding, Linear
 from safetensors.numpy import load_file, save_file
-from support.models import adapt, assert_near, quantize, randomized
+from support.models import Tunable, adapt, assert_near, quantize
 
-from paddle_ext import add_lora, load_lora, merge_lora, nn, save_lora
-from paddle_ext.nn.quantized import QuantizedLinear
+from paddle_ext import add_lora, load_lora, save_lora
 
 PREFIX = "base_model.model."
 FORMATS = ["paddle_ext", "peft", "paddleformers"]
-
-
-class Model(Layer):
-    def __init__(self):
-        super().__init__()
-        self.up, self.down = Linear(64, 128), Linear(128, 64, bias_attr=False)
-        self.norm, self.head = LayerNorm(64), Linear(64, 64)
-        randomized(self)
-
-    def forward(self, x):
-        return self.head(self.norm(self.down(self.up(x).tanh())))
 
 
 @pytest.fixture
@@ -61,7 +49,7 @@ def test_a_peft_folder_gives_its_formula(x, tmp_path):
     more |= {"head.weight": normal(64, 64), "head.bias": normal(64)}
     options = {"rank_pattern": {"d.*n": 9}, "alpha_pattern": {"own": 1, "^down": 12, "down": 2}}
     arrays = write_peft(tmp_path, more, use_rslora=True, modules_to_save=["head"], **options)
-    model, twin = Model(), Model()
+    model, twin = Tunable(), Tunable()
     load_lora(model, tmp_path)
     for name, scaling in [("up", 6 / 2), ("down", 12 / 3)]:
         update = arrays[f"{name}.lora_B.weight"].astype("float64") @ arrays[f"{name}.lora_A.weight"]
@@ -76,7 +64,7 @@ def test_a_peft_folder_gives_its_formula(x, tmp_path):
 @pytest.mark.parametrize("algo", [None, "weight_only_int4"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_each_format_comes_back_into_a_model_without_adapters(x, tmp_path, format, algo):
-    model = Model()
+    model = Tunable()
     if algo:
         quantize(model, algo, exclude="head")
     fresh = copy.deepcopy(model)
@@ -93,16 +81,16 @@ def test_each_format_comes_back_into_a_model_without_adapters(x, tmp_path, forma
 
 @pytest.mark.parametrize("format", ["paddle_ext", "paddleformers"])
 def test_the_trained_bias_of_an_adapted_layer_comes_back(x, tmp_path, format):
-    adapt(model := Model(), also_train="up.bias")
+    adapt(model := Tunable(), also_train="up.bias")
     model.up.bias.set_value(normal(128))
     save_lora(model, tmp_path / "saved", format=format)
-    load_lora(fresh := Model(), tmp_path / "saved")
+    load_lora(fresh := Tunable(), tmp_path / "saved")
     assert_near(fresh(x), model(x))
     assert "up.base.bias" in trainable(fresh)
 
 
 def test_what_is_written_for_peft(x, tmp_path):
-    adapt(model := Model(), 4, 8, include=["up", "down"], also_train="head.weight")
+    adapt(model := Tunable(), 4, 8, include=["up", "down"], also_train="head.weight")
     model.down.scaling = 0.3
     save_lora(model, tmp_path, format="peft")
     arrays = load_file(tmp_path / "adapter_model.safetensors")
@@ -143,20 +131,53 @@ def test_what_we_lack_is_refused_by_name_and_changes_nothing(
 ):
     write_peft(tmp_path, {"norm.bias": normal(64)} | tensors, **options)
     with pytest.raises(ValueError, match=message):
-        load_lora(model := Model(), tmp_path)
+        load_lora(model := Tunable(), tmp_path)
     assert type(model.up) is Linear
-    np.testing.assert_array_equal(model(x), Model()(x))
+    np.testing.assert_array_equal(model(x), Tunable()(x))
 
 
-def test_an_unknown_option_warns_and_a_pickle_is_refused(x, tmp_path):
+def test_an_unknown_option_and_a_pickle_are_refused(x, tmp_path):
     write_peft(tmp_path, use_new_idea=True)
-    with pytest.warns(UserWarning, match="sets use_new_idea, which we do not know"):
-        load_lora(Model(), tmp_path)
+    with pytest.raises(ValueError, match="sets use_new_idea, which we do not know"):
+        load_lora(Tunable(), tmp_path)
     write_peft(tmp_path)
     (tmp_path / "adapter_model.safetensors").unlink()
     (tmp_path / "adapter_model.bin").write_bytes(b"PK\x03\x04" + b"\xff" * 30)
     with pytest.raises(ValueError, match="We never unpickle"):
-        load_lora(Model(), tmp_path)
+        load_lora(Tunable(), tmp_path)
+
+
+def test_a_pattern_that_never_ends_is_refused(x, tmp_path):
+    name, model = "a_layer_with_a_name_as_long_as_those_in_a_transformer", Tunable()
+    model.add_sublayer(name, Linear(64, 64))
+    tensors = {f"{name}.lora_A.weight": normal(4, 64), f"{name}.lora_B.weight": normal(64, 4)}
+    write_peft(tmp_path, tensors, rank_pattern={"(.*)*z": 4})
+    with pytest.raises(ValueError, match=r"rank_pattern in .* must match within 2 seconds"):
+        load_lora(model, tmp_path)
+
+
+@pytest.mark.parametrize("key", ["modules_to_save", "modules_to_save.default"])
+def test_the_keys_of_pefts_wrapper_around_a_trained_module(x, tmp_path, key):
+    model, head = Tunable(), normal(64, 64)
+    tensors = {"head.original_module.weight": model.head.weight.numpy().T.copy()}
+    write_peft(tmp_path, tensors | {f"head.{key}.weight": head}, modules_to_save=["head"])
+    load_lora(model, tmp_path)
+    np.testing.assert_array_equal(model.head.weight, head.T)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_second_adapter_takes_the_whole_place_of_the_first(x, tmp_path, format):
+    first, second = Tunable(), Tunable()
+    adapt(first, include="up", also_train="head")
+    first.head.weight.set_value(normal(64, 64))
+    adapt(second, include="up", alpha=3)
+    for name, each in (("first", first), ("second", second)):
+        save_lora(each, tmp_path / name, format=format)
+    model = Tunable()
+    for name, each in (("first", first), ("second", second), ("first", first)):
+        load_lora(model, tmp_path / name)
+        assert_near(model(x), each(x))
+        assert trainable(model) == trainable(each)
 
 
 def test_a_model_that_does_not_fit_is_named(x, tmp_path):
@@ -166,13 +187,13 @@ def test_a_model_that_does_not_fit_is_named(x, tmp_path):
         (lambda m: add_lora(m, 8, include="up"), r"the model needs \[64, 8\]"),
         (quantize, "head.weight, which the model lacks; that layer must stay in float"),
     ]:
-        prepare(model := Model())
+        prepare(model := Tunable())
         with pytest.raises(ValueError, match=message):
             load_lora(model, tmp_path)
 
 
 def test_a_head_that_peft_has_trained_is_untied(x, tmp_path):
-    model = Model()
+    model = Tunable()
     model.table = Embedding(64, 64)
     model.table.weight = model.head.weight
     before = model.table.weight.numpy()
@@ -185,7 +206,7 @@ def test_a_head_that_peft_has_trained_is_untied(x, tmp_path):
 
 
 def test_a_refused_save_leaves_nothing(x, tmp_path):
-    adapt(model := Model(), include="up", also_train="up.bias")
+    adapt(model := Tunable(), include="up", also_train="up.bias")
     for options, message in [
         ({"format": "peft"}, "up has a trainable"),
         ({"format": "x"}, "is 'x'"),
@@ -198,43 +219,12 @@ def test_a_refused_save_leaves_nothing(x, tmp_path):
 
 
 def test_paddleformers_options_that_we_lack(x, tmp_path):
-    adapt(model := Model())
+    adapt(model := Tunable())
     save_lora(model, tmp_path, format="paddleformers")
     config = json.loads((tmp_path / "lora_config.json").read_text())
     (tmp_path / "lora_config.json").write_text(json.dumps(config | {"loraga": True}))
     with pytest.raises(ValueError, match="has loraga True, which we lack"):
-        load_lora(Model(), tmp_path)
+        load_lora(Tunable(), tmp_path)
     save_lora(model, tmp_path, format="peft")
     with pytest.raises(ValueError, match="configs of peft and paddleformers"):
-        load_lora(Model(), tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("algo", "group_size", "zero_point"),
-    [("int8", -1, False), ("int4", 64, False), ("int4", 128, True), ("int2.5", -1, False)],
-)
-def test_merging_can_quantize_again(x, algo, group_size, zero_point):
-    model, algo = Model(), f"weight_only_{algo}"
-    cls = nn.WintxLinear if "2" in algo else nn.WeightOnlyLinear
-    for name in ("up", "down"):
-        layer = cls.from_linear(getattr(model, name), algo, group_size, zero_point=zero_point)
-        setattr(model, name, layer)
-    adapt(model)
-    merge_lora(twin := copy.deepcopy(model))
-    report = merge_lora(model, requantize=True)
-    assert report.replaced == {"up": algo, "down": algo, "head": "paddle_ext.nn.Linear"}
-    for name in ("up", "down"):
-        layer = cls.from_linear(getattr(twin, name), algo, group_size, zero_point=zero_point)
-        setattr(twin, name, layer)
-    assert isinstance(model.up, QuantizedLinear) and model.up.bias.trainable
-    assert model.state_dict().keys() == twin.state_dict().keys()
-    np.testing.assert_array_equal(model(x), twin(x))
-
-
-def test_an_adapter_with_nan_stops_requantizing_before_any_change(x):
-    quantize(model := Model())
-    adapt(model)
-    model.head.lora_b.set_value(paddle.full([8, 64], np.nan))
-    with pytest.raises(ValueError, match="adapter of head holds NaN"):
-        merge_lora(model, requantize=True)
-    assert isinstance(model.up, nn.LoRALinear)
+        load_lora(Tunable(), tmp_path)

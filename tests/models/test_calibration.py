@@ -257,7 +257,39 @@ class TestModels(CalibrationTest):
             self.assertFalse(layer.weight.stop_gradient or "forward" in vars(layer))
 
 
+class Masked(Block):
+    def forward(self, x, attention_mask=None):
+        return Block.forward(self, x)
+
+
 class TestOnTheCpu(CalibrationTest):
+    def assert_calibrates_alike(self, batches, others):
+        twin = copy.deepcopy(model := Masked())
+        calibrate(model, batches)
+        calibrate(twin, others)
+        for name in ("gate", "up", "down"):
+            np.testing.assert_array_equal(*(getattr(m, name).weight for m in (model, twin)))
+
+    def test_a_generator_may_refill_one_tensor(self):
+        batches, buffer = self.inputs(300).split(3), paddle.zeros([100, WIDTH])
+        self.assert_calibrates_alike((paddle.assign(b, buffer) for b in batches), batches)
+
+    def test_padding_does_not_count(self):
+        x, mask = self.inputs(300).reshape([3, 100, WIDTH]), np.arange(100) < [[100], [60], [5]]
+        padded = [paddle.where(self.tensor(mask[..., None]), x, x * 0 + fill) for fill in (0, 9)]
+        mask = self.tensor(mask.astype("int64"))
+        self.assert_calibrates_alike(
+            [{"x": padded[0], "attention_mask": mask}], [(padded[1], mask)]
+        )
+
+    def test_a_weight_with_nan_stops_it_before_any_change(self):
+        model = Block()
+        model.down.weight.set_value(model.down.weight * np.nan)
+        for batches in (None, [self.inputs(100)]):
+            with self.assertRaisesRegex(ValueError, "down.* NaN"):
+                calibrate(model, batches)
+            self.assertIs(type(model.gate), nn.Linear)
+
     def test_each_forward_keeps_its_own_amp_state(self):
         seen = []
 

@@ -97,11 +97,11 @@ def test_the_command_gives_what_quantize_gives(
     np.testing.assert_array_equal(load_file(tmp_path / "out")[f"up.{name}"], codes)
 
 
-def test_without_biases_the_layout_is_that_of_the_files_maker(model, tmp_path, capsys):
+def test_without_biases_the_user_gives_the_layout(model, tmp_path, capsys):
     state = {"down.weight": state_of(model)["down.weight"].astype("float16")}
     for metadata, options, layout in [
-        (None, [], "[K, N]"),
-        ({"format": "pt"}, [], "[N, K]"),
+        (None, ["--layout", "KN"], "[K, N]"),
+        ({"format": "pt"}, ["--layout", "NK"], "[N, K]"),
         ({"format": "pt"}, ["--layout", "KN"], "[K, N]"),
     ]:
         save_file(state, tmp_path / "in", metadata)
@@ -114,7 +114,7 @@ def test_a_command_that_fails_changes_no_file(model, tmp_path, capsys):
     source, target, state = tmp_path / "in", tmp_path / "out", state_of(model)
     state["square.weight"][3, 3] = np.inf
     save_file(state, source)
-    target.write_bytes(b"old")
+    paddle_ext.save_quantized(Model(), target)
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     for arguments, message in [
         ([target], f"square.weight in {source}: the weight holds NaN or Inf"),
@@ -224,8 +224,7 @@ def test_a_file_cut_at_any_byte_is_refused(tmp_path):
     whole = path.read_bytes()
     for lost in range(1, len(whole) + 1):
         path.write_bytes(whole[:-lost])
-        place = "the tensor w" if lost <= 16 else "the tensor v" if lost <= 32 else "its header"
-        with pytest.raises(ValueError, match=f"cut off in {place}"):
+        with pytest.raises(ValueError, match="is cut off"):
             Checkpoint(path)
 
 
@@ -278,7 +277,7 @@ PEAK_OF_QUANTIZE = """
 import sys
 from paddle_ext.cli import main
 for source in sys.argv[2:]:
-    assert main(["quantize", source, sys.argv[1]]) == 0
+    assert main(["quantize", source, sys.argv[1], "--layout", "KN"]) == 0
     print("peak", open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 """
 

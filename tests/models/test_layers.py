@@ -13,6 +13,7 @@ from support import HALVES, MODES, OpTest, also_on_gpu, forced_amp, static_progr
 from support.predictor import serve
 
 from paddle_ext import functional, nn
+from paddle_ext._runtime import amp
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.check import samples
 from paddle_ext.check.arrays import to_array, to_tensor
@@ -100,7 +101,13 @@ class TestLayers(OpTest):
         for level, dtype, lora in itertools.product(("O1", "O2"), HALVES, (False, True)):
             with self.subTest(level=level, dtype=dtype, lora=lora):
                 model, (x, dy) = self.stack(half=dtype, lora=lora), self.normal((2, ROWS, WIDTH))
-                expected = self.step(model, x, dy)
+
+                def in_float32(x, model=model, dtype=dtype):
+                    """The packed layer multiplies in bf16 unless its input is fp16."""
+                    (packed,) = amp.cast("float32", model[3](*amp.cast(dtype, model[:3](x))))
+                    return model[4](packed)
+
+                expected = self.step(model, x, dy, in_float32)
                 self.decorate(model, level, dtype)
                 self.assertEqual(dtype_name(model[1].weight), dtype if level == "O2" else "float32")
 

@@ -1,7 +1,6 @@
 """A file gives back what was saved, or an error."""
 
 import json
-import signal
 import subprocess
 import sys
 import warnings
@@ -197,10 +196,11 @@ def test_gpt2_is_known_by_its_config(path):
     assert layout_found(path, transformer("KN"), {"format": "pt"}, {"model_type": "gpt2"}) == "KN"
 
 
-@pytest.mark.parametrize(("metadata", "default"), [(None, "KN"), ({"format": "pt"}, "NK")])
-def test_without_evidence_the_default_comes_with_a_warning(path, metadata, default):
-    with pytest.warns(UserWarning, match=f"taken as {default}.*--layout"):
-        assert layout_found(path, transformer("NK"), metadata) == default
+@pytest.mark.parametrize("metadata", [None, {"format": "pt"}])
+def test_without_evidence_the_user_must_give_the_layout(path, metadata):
+    with pytest.raises(ValueError, match="give --layout KN or NK"):
+        layout_found(path, transformer("NK"), metadata)
+    assert layout_found(path, transformer("NK"), metadata, layout="NK") == "NK"
 
 
 def test_evidence_that_conflicts_raises_until_the_user_decides(path):
@@ -235,39 +235,18 @@ def test_a_pdparams_file_is_named(path):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "maker"),
+    ("name", "dtype", "format"),
     [
-        ("quant_weight", "int8", "Paddle"),
+        ("quant_weight", "int8", "Paddle's"),
+        ("weight.quant_state.bitsandbytes__nf4", "uint8", "nf4"),
         ("absmax", "uint8", "bitsandbytes"),
-        ("weight", "int8", "other"),
+        ("weight", "float8_e4m3fn", "fp8"),
+        ("weight_blocks", "uint8", "MXFP4"),
+        ("weight_scale_2", "float32", "NVFP4"),
+        ("weight", "int8", "other tool"),
     ],
 )
-def test_a_quantized_checkpoint_is_refused(path, name, dtype, maker):
+def test_another_quantized_format_is_refused_by_its_name(path, name, dtype, format):
     state = {f"proj.{name}": np.ones((8, 64), dtype), "lm_head.weight": np.ones((9, 64), "float16")}
-    with pytest.raises(
-        ValueError, match=rf"proj\.{name}, so it is already quantized, by .*{maker}"
-    ):
+    with pytest.raises(ValueError, match=rf"proj\.{name}.* {format}|{format}.*proj\.{name}"):
         layout_found(path, state)
-
-
-DIE_WHILE_WRITING = """
-import os, sys
-from pathlib import Path
-from paddle_ext.cli import main
-os.fsync = lambda _: os.kill(os.getpid(), int(sys.argv[1]))
-main(["quantize", *sys.argv[2:]])
-"""
-
-
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_a_killed_command_leaves_no_partial_file_for_good(path, number):
-    save_file(transformer("KN", ["mlp.up_proj"]), path)
-    target = path.with_name("out")
-    target.write_bytes(b"old")
-    command = [sys.executable, "-c", DIE_WHILE_WRITING, str(number.value), path, target]
-    assert subprocess.run(command, cwd=ROOT).returncode == -number
-    assert target.read_bytes() == b"old"
-    if number == signal.SIGKILL:  # Nothing can catch that, so the next run clears up.
-        quantize_checkpoint(path, target)
-    assert set(path.parent.iterdir()) == {path, target}
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

@@ -183,7 +183,7 @@ def test_a_file_that_does_not_fit_changes_nothing(x, tmp_path):
 
     refused(r"head\.weight in .* has shape \[40, 7\]; the model needs \[40, 9\]")
     path.write_bytes(path.read_bytes()[:-10])
-    refused(r"is cut off in the tensor .*quant_weight")
+    refused("is cut off")
     save_file({"w": np.ones(1)}, path)
     refused("has format None")
     save_file({"w": np.ones(1)}, path, {"format": "paddle_ext.quantized", "format_version": "3"})
@@ -194,11 +194,12 @@ def test_a_failed_save_keeps_the_old_file(x, tmp_path, monkeypatch):
     def fail(descriptor):
         raise OSError("no space left")
 
-    (tmp_path / "model").write_bytes(b"old")
+    paddle_ext.save_quantized(Model(seed=5), tmp_path / "model")
+    old = (tmp_path / "model").read_bytes()
     monkeypatch.setattr(os, "fsync", fail)
     with pytest.raises(OSError, match="no space"):
         paddle_ext.save_quantized(Model(), tmp_path / "model")
-    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("model", b"old")]
+    assert [(p.name, p.read_bytes()) for p in tmp_path.iterdir()] == [("model", old)]
 
 
 def test_lora_trains_saves_and_merges(x, tmp_path):

@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from support.models import save_shards
 
 import paddle_ext
-from paddle_ext._runtime.arrays import to_array
+from paddle_ext._runtime.arrays import to_array, to_tensor
 from paddle_ext.check.arrays import error_in_tolerances
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.cli import main
@@ -22,6 +22,7 @@ DATA = Path(__file__).parents[1] / "data/published"
 EXPECTED = dict(np.load(DATA / "expected.npz"))
 CASES = sorted({key.partition(".")[0] for key in EXPECTED})
 GPTQ, AWQ, COMPRESSED = "gptq_4bit_symmetric", "awq_4bit", "compressed_4bit"
+ACT_ORDER = "gptq_4bit_act_order"
 
 
 class Model(paddle.nn.Layer):
@@ -70,11 +71,11 @@ def test_the_weights_are_those_that_the_writer_decodes(case):
     for name in ("up", "down"):
         layer, weight = getattr(model, name), EXPECTED[f"{case}.{name}"]
         np.testing.assert_array_equal(layer.dequantized().numpy(), weight)
-        half = to_array(layer.weight_scale).dtype
-        x = np.random.default_rng(0).normal(size=(20, len(weight))).astype("float32").astype(half)
         bias = state.get(f"{name}.bias", np.zeros(1)).astype("float64")
-        out = layer(paddle.to_tensor(x.astype("float32"))).numpy().astype(half)
-        assert error_in_tolerances(out, x.astype("float64") @ weight + bias) <= 1
+        for half in {to_array(layer.weight_scale).dtype.name, "bfloat16"}:
+            x = np.random.default_rng(0).normal(size=(20, len(weight))).astype(half)
+            out = to_array(layer(to_tensor(x, "cpu")))
+            assert error_in_tolerances(out, x.astype("float64") @ weight + bias) <= 1
     np.testing.assert_array_equal(
         model.head.weight.numpy(), state["head.weight"].T.astype("float32")
     )
@@ -108,14 +109,15 @@ for _ in range(30):
     loss = model(x).square().mean()
     loss.backward(), optimizer.step(), optimizer.clear_grad(), losses.append(float(loss))
 assert losses[-1] < losses[0] / 2, losses
-before = model(x).numpy()
+x = (half := x.astype("float16")).astype("float32")
+before = model.head(model.down(model.up(half)).astype("float32")).numpy()
 paddle_ext.merge_lora(model)
 numpy.testing.assert_allclose(model(x).numpy(), before, atol=2e-3)
 """
 
 
 def test_an_act_order_model_is_fine_tuned_and_merged_in_a_new_process(tmp_path):
-    case = "gptq_4bit_act_order"
+    case = ACT_ORDER
     paddle_ext.save_quantized(loaded(case), tmp_path / "model")
     script = f"import numpy.random, sys; sys.path[:0] = {sys.path}\n{TRAIN}"
     command = [sys.executable, "-c", script, case, tmp_path / "model"]
@@ -138,11 +140,38 @@ def test_an_older_config_and_a_bias_of_zeros(case, name, config, tmp_path):
     assert_same_state(loaded(case, tmp_path), loaded(case))
 
 
-def test_what_cannot_be_read_exactly_is_named(tmp_path):
-    zeros = np.full((2, 4), -1, "int32")
-    with pytest.warns(UserWarning, match="fields of all ones"):
-        model = loaded(GPTQ, changed(GPTQ, tmp_path, {"sym": False}, {"up.qzeros": zeros}))
-    np.testing.assert_array_equal(model.up.zero_point.numpy(), np.full((2, 32), -8))
+def test_a_zero_of_0_is_read_as_its_writer_stored_it(tmp_path):
+    """GPTQModel subtracts 0x11111111 from a whole word, so a zero of 0 borrows from the next."""
+    zeros = np.tile([0, 5, 0, 0, 9, 15, 1, 0], (2, 4))
+    words = (zeros.reshape(2, 4, 8) << np.arange(0, 32, 4)).sum(-1) - 0x11111111
+    tensors = {"up.qzeros": words.astype("uint32").view("int32")}
+    config = {"sym": False, "checkpoint_format": "gptq", "meta": {"quantizer": ["gptqmodel:2.2.0"]}}
+    model = loaded(GPTQ, changed(GPTQ, tmp_path, config, tensors))
+    np.testing.assert_array_equal(model.up.zero_point.numpy(), zeros - 8)
+    for meta in (None, {"quantizer": ["gptqmodel:99.0"]}, {"quantizer": ["optimum:1.23"]}):
+        with pytest.raises(ValueError, match="field of all ones, which writers mean in different"):
+            loaded(GPTQ, changed(GPTQ, tmp_path, config | {"meta": meta}, tensors))
+
+
+@pytest.mark.parametrize(
+    ("case", "config"),
+    [
+        (GPTQ, {"quant_method": "GPTQ"}),
+        (GPTQ, {"checkpoint_format": None, "format": None}),
+        (GPTQ, {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"}),
+        ("gptq_v2_4bit_channel", {"quant_method": "auto-round", "packing_format": "auto_round"}),
+        (AWQ, {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"}),
+    ],
+)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_other_spellings_of_a_config(case, config, is_nested, tmp_path):
+    path = changed(case, tmp_path, config) / "config.json"
+    if is_nested:
+        path.write_text(json.dumps({"text_config": json.loads(path.read_text())}))
+    assert_same_state(loaded(case, tmp_path), loaded(case))
+
+
+def test_scales_in_float32(tmp_path):
     scales = tensors_of(DATA / GPTQ)["up.scales"].astype("float32") * np.float32(1 + 1e-5)
     model = loaded(GPTQ, changed(GPTQ, tmp_path, tensors={"up.scales": scales}))
     assert_same_state(model, loaded(GPTQ))
@@ -168,6 +197,10 @@ def group(**changes):
         (GPTQ, {}, {"up.g_idx": np.full(256, 2, "int32")}, "must be from 0 to 1"),
         (GPTQ, {}, {"up.qzeros": None}, r"lacks the tensor up\.qzeros"),
         (GPTQ, {}, {"up.scales": np.full((2, 32), np.nan, "float16")}, "NaN or Inf"),
+        (GPTQ, {"rotation": "hadamard"}, {}, "rotation is 'hadamard'"),
+        (GPTQ, {"desc_act": True}, {"up.g_idx": None}, r"lacks the tensor up\.g_idx, which act"),
+        (ACT_ORDER, {"checkpoint_format": None, "format": None}, {}, "must have a checkpoint_form"),
+        (GPTQ, {"quant_method": "auto-round", "data_type": "mx_fp"}, {}, "data_type 'mx_fp'"),
         (AWQ, {"version": "gemv"}, {}, "version is 'gemv'"),
         (AWQ, {"quant_method": "gptq"}, {}, r"GPTQ's layout needs int32 \["),
         (COMPRESSED, group(weights={"num_bits": 3}), {}, "num_bits is 3"),
@@ -178,7 +211,8 @@ def group(**changes):
     ],
 )
 def test_refusals(case, config, tensors, message, tmp_path, capsys):
-    folder, model = changed(case, tmp_path, config, tensors), Model(256)
+    folder = changed(case, tmp_path, config, tensors)
+    model = Model(len(EXPECTED.get(f"{case}.up", range(256))) if case == ACT_ORDER else 256)
     with pytest.raises(ValueError, match=message):
         paddle_ext.load_quantized(model, folder)
     assert type(model.up) is type(model.down) is paddle.nn.Linear

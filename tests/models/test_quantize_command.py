@@ -29,8 +29,8 @@ def source(tmp_path, monkeypatch):
     for name in ("tokenizer.json", "merges.txt", "notes.json"):
         (folder / name).write_text("{}")
 
-    def download(name, **_):
-        if name != "owner/model":
+    def download(name, revision=None, **_):
+        if name != "owner/model" or revision not in (None, "v2"):
             raise OSError("404 from the stand-in\nwith more lines")
         return folder
 
@@ -48,7 +48,7 @@ def layers_in(path):
 
 
 def test_a_name_becomes_one_file_or_a_folder(source):
-    assert command("owner/model file --algo weight_only_int4 --zero-point") == 0
+    assert command("owner/model file --revision v2 --algo weight_only_int4 --zero-point") == 0
     assert Path("file").is_file() and layers_in("file").keys() == SHAPES.keys()
     assert "lm_head.zero_point" in Checkpoint("file").specs
     for options, expected in [
@@ -58,13 +58,16 @@ def test_a_name_becomes_one_file_or_a_folder(source):
         assert command(f"owner/model out --folder {options}") == 0
         assert sorted(layers_in("out")) == expected
     names = sorted(path.name for path in Path("out").iterdir())
-    assert names == ["config.json", "merges.txt", "model.safetensors", "tokenizer.json"]
+    assert names == ["config.json", "merges.txt", "paddle_ext.safetensors", "tokenizer.json"]
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("owner/other out", "and the hub did not give it (404 from the stand-in)\n"),
+        ("owner/model out --revision v3", "the hub did not give it"),
+        ("source source/config.json", "paddle_ext did not write it"),
+        ("source source/merges.txt --calibration source/merges.txt", "paddle_ext did not write it"),
         ("source/absent out", "source/absent is not a file or a folder; it must"),
         ("owner/model.safetensors out", "is not a file or a folder; it must"),
         ("source source --folder", "holds model.safetensors; it must hold no other checkpoint"),

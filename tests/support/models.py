@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import paddle
+from paddle.nn import LayerNorm, Linear
 from safetensors.numpy import save_file
 
 import paddle_ext
@@ -37,6 +38,17 @@ def randomized(model, seed=0):
     for parameter in model.parameters():
         parameter.set_value(rng.normal(0.02, 0.2, parameter.shape).astype("float32"))
     return model
+
+
+class Tunable(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = Linear(64, 128), Linear(128, 64, bias_attr=False)
+        self.norm, self.head = LayerNorm(64), Linear(64, 64)
+        randomized(self)
+
+    def forward(self, x):
+        return self.head(self.norm(self.down(self.up(x).tanh())))
 
 
 def mlp():

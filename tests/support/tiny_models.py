@@ -87,18 +87,20 @@ def theirs(folder):
 def _route_in_plain_ops(block, x):
     """ERNIE's routing kernels are for GPUs. This calls the same layers."""
     scores = paddle.nn.functional.softmax(x @ block.gate.weight)
-    out = block.shared_experts(x)
+    ranked = scores + block.moe_statics.e_score_correction_bias[0]
+    scores = scores * (ranked >= ranked.topk(MOE["moe_k"])[0][..., -1:]).astype(scores.dtype)
+    scores, out = scores / scores.sum(-1, keepdim=True), block.shared_experts(x)
     for index, expert in enumerate(block.experts):
         out = out + expert(x) * scores[..., index, None]
     return out, None, None, None
 
 
-def logits(model):
+def logits(model, ids=IDS):
     for layer in model.sublayers():
         if type(layer).__name__ == "Ernie4_5_MoeSparseMoeBlock":
             type(layer).forward = _route_in_plain_ops
     model.eval()
-    return model(paddle.to_tensor(IDS), return_dict=True).logits
+    return model(paddle.to_tensor(ids), return_dict=True).logits
 
 
 def gradients(model):

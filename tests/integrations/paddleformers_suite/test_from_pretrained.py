@@ -1,4 +1,4 @@
-"""Loading and saving, against PaddleFormers' own loader followed by our tools."""
+"""Loading and saving, against loading in float and then calling our tools."""
 
 import json
 import shutil
@@ -7,11 +7,10 @@ import numpy as np
 import paddle
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import gloo
+from support import DATA, gloo
 from support.models import BFLOAT16_STEPS, adapt, assert_near, quantize
 from support.tiny_models import CONFIGS, IDS, assert_same_state, logits, theirs, write
 
-import paddle_ext
 from paddle_ext import merge_lora, nn
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.cli import main
@@ -31,11 +30,8 @@ def trainable(model):
 
 @pytest.mark.parametrize("name", CONFIGS)
 def test_it_gives_what_loading_and_then_quantizing_gives(folders, name):
-    twin = theirs(folders[name])
-    assert_same_state(model := from_pretrained(folders[name]), twin)
-    assert_near(logits(model), logits(twin))
-    assert isinstance(model.model.norm, nn.RMSNorm)
-    paddle_ext.patch(twin)
+    assert_same_state(twin := from_pretrained(folders[name]), theirs(folders[name]))
+    assert isinstance(twin.model.norm, nn.RMSNorm)
     quantize(twin, *INT4, exclude="o_proj")
     assert_same_state(model := from_pretrained(folders[name], *INT4, exclude="o_proj"), twin)
     np.testing.assert_array_equal(logits(model), logits(twin))
@@ -68,13 +64,10 @@ def test_the_options(folders):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_the_rotary_base_comes_from_either_kind_of_config_or_an_option(folders, tmp_path, name):
-    expected = logits(theirs(write(name, tmp_path / "flat", rope_theta=50.0)))
-    rope = {"rope_type": "default", "rope_theta": 50.0}
-    nested = write(name, tmp_path / "nested", rope_parameters=rope)
-    for model in (from_pretrained(nested), from_pretrained(folders[name], rope_theta=50.0)):
-        assert_near(logits(model), expected)
-        assert model.config.rope_theta == 50.0  # ERNIE's fused GPU kernel reads this one.
+def test_the_rotary_base_as_an_option(folders, tmp_path, name):
+    expected = logits(from_pretrained(write(name, tmp_path / "flat", rope_theta=50.0)))
+    assert_near(logits(model := from_pretrained(folders[name], rope_theta=50.0)), expected)
+    assert model.config.rope_theta == 50.0  # ERNIE's fused GPU kernel reads this one.
 
 
 @pytest.mark.parametrize("option", ["rope_scaling", "rope_parameters"])
@@ -200,6 +193,7 @@ def publish(source, folder, method, order_of):
         packed |= {f"{name}.{key}": array for key, array in tensors.items()}
     config = json.loads((source / "config.json").read_text())
     described = {"quant_method": method, "bits": 4, "group_size": 64, "sym": False}
+    described |= {"checkpoint_format": "gptq"} if method == "gptq" else {}
     if method == "compressed-tensors":
         weights = {"num_bits": 4, "group_size": 64, "strategy": "group", "symmetric": False}
         group = {"targets": ["Linear"], "weights": weights | {"type": "int"}}
@@ -238,6 +232,26 @@ def test_published_quantized_folders(folders, tmp_path, name, method, act_order)
         from_pretrained(tmp_path / method, *INT4)
 
 
+def test_an_8_bit_part_beside_4_bit_ones(folders, tmp_path):
+    publish(folders["ernie4_5"], tmp_path, "gptq", np.arange)
+    expected = from_pretrained(tmp_path / "gptq").model.layers[0].self_attn.qkv_proj.dequantized()
+    tensors = load_file(path := tmp_path / "gptq/model.safetensors")
+    for key, axes in [("qweight", (1, 0)), ("qzeros", (0, 1))]:  # The same codes, a byte each.
+        octets = tensors[name := f"model.layers.0.self_attn.v_proj.{key}"].transpose(axes).copy()
+        fields = np.stack([octets.view("uint8") & 15, octets.view("uint8") >> 4], -1)
+        tensors[name] = fields.reshape(len(octets), -1).view("int32").transpose(axes).copy()
+    save_file(tensors, path, {"format": "pt"})
+    layer = from_pretrained(tmp_path / "gptq").model.layers[0].self_attn.qkv_proj
+    assert layer.algo == "weight_only_int8"
+    np.testing.assert_array_equal(layer.dequantized(), expected)
+
+
+@pytest.mark.parametrize("name", ["command", "tuned"])
+def test_a_folder_that_the_last_release_wrote(name):
+    expected = np.load(DATA / "e937768/results.npz")[name]
+    assert_near(logits(from_pretrained(DATA / "e937768" / name)), expected, BFLOAT16_STEPS / 3)
+
+
 def test_parts_whose_rows_are_in_different_orders_are_refused(folders, tmp_path):
     rng = np.random.default_rng(0)
     publish(folders["ernie4_5"], tmp_path, "gptq", rng.permutation)
@@ -264,8 +278,9 @@ def test_what_does_not_fit_is_named_and_spoils_no_later_load(folders, tmp_path):
         with pytest.raises(ValueError, match=message):
             from_pretrained(folder, *INT4)
     save_file(tensors | {"model.extra.weight": tensors[o]}, folder / "model.safetensors")
-    with pytest.warns(UserWarning, match="does not use 1 of the tensors .* model.extra.weight"):
-        assert_same_state(from_pretrained(folder), theirs(folders["ernie4_5"]))
+    with pytest.raises(ValueError, match=r"has the tensor model\.extra\.weight.* ignore="):
+        from_pretrained(folder)
+    assert_same_state(from_pretrained(folder, ignore="extra.*"), theirs(folders["ernie4_5"]))
     for error, message, arguments, options in [
         (TypeError, "the option 'hiden_size'", [folder], {"hiden_size": 3}),
         (ValueError, "dtype is 'int8'", [folder], {"dtype": "int8"}),

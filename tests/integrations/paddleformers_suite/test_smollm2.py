@@ -10,8 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from support import ROOT
-from support.models import assert_near
-from support.tiny_models import assert_same_state, logits, theirs, write
+from support.tiny_models import assert_same_state, write
 
 from paddle_ext import load_quantized
 from paddle_ext.checkpoint import Checkpoint
@@ -28,12 +27,6 @@ def downloaded():
         return local_path(MODEL)
     except OSError as error:
         pytest.skip(f"needs the network, or the model in the hub's cache ({error!r:.100})")
-
-
-def test_it_gives_the_logits_of_their_own_loader(downloaded, tmp_path):
-    for path in downloaded.iterdir():  # Their loader writes into the folder.
-        (tmp_path / path.name).symlink_to(path)
-    assert_near(logits(from_pretrained(MODEL)), logits(theirs(tmp_path)))
 
 
 def test_the_example(downloaded, tmp_path, capsys, monkeypatch):

@@ -1,0 +1,215 @@
+"""A loaded model computes what transformers computes, with each config feature set to matter."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+from support.models import adapt, assert_near
+from support.tiny_models import COMMON, CONFIGS, DENSE, IDS, VOCABULARY, logits, write
+
+from paddle_ext import merge_lora
+from paddle_ext.models.io.hub import local_path
+from paddle_ext.paddleformers import from_pretrained, load_tokenizer, save_pretrained
+
+TOKENS = np.where(np.arange(IDS.shape[1]) % 5 == 3, COMMON["pad_token_id"], IDS)
+ORIGINAL = "original_max_position_embeddings"
+FACTORS = {"short_factor": np.linspace(1, 2, 16).tolist(), "long_factor": list(range(1, 17))}
+ROPES = {
+    "linear": {"factor": 4.0},
+    "dynamic": {"factor": 4.0},
+    "yarn": {"factor": 4.0, ORIGINAL: 8, "beta_fast": 2.0, "beta_slow": 0.1},
+    "llama3": {"factor": 8.0, ORIGINAL: 8, "low_freq_factor": 1.0, "high_freq_factor": 4.0},
+    "longrope": {"factor": 8.0, ORIGINAL: 8, **FACTORS},
+}
+GEMMA = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 4}
+GEMMA |= {"rope_theta": 5000.0, "rope_local_base_freq": 20.0, "query_pre_attn_scalar": 9}
+
+
+def config(name, **changes):
+    """A change to `...` leaves the key out."""
+    found = COMMON | {"model_type": name} | CONFIGS[name] | changes
+    return {key: value for key, value in found.items() if value is not ...}
+
+
+FEATURES = {name: config(name, rope_theta=50.0, rms_norm_eps=0.01) for name in CONFIGS}
+FEATURES |= {f"{n}, defaults": config(n, rope_theta=..., rms_norm_eps=...) for n in DENSE}
+FEATURES |= {
+    f"llama, {kind}": config(
+        "llama",
+        max_position_embeddings=8 if kind == "dynamic" else 64,
+        rope_scaling={"rope_type": kind, **rope},
+    )
+    for kind, rope in ROPES.items()
+}
+FEATURES |= {
+    "llama, biases": config("llama", attention_bias=True, mlp_bias=True),
+    "llama, other sizes": config("llama", head_dim=16, num_key_value_heads=1, hidden_act="gelu"),
+    "ernie4_5, biases": config("ernie4_5", use_bias=True),
+    "ernie4_5, untied": config("ernie4_5", tie_word_embeddings=False, head_dim=16),
+    "phi3, partial rotary": config("phi3", partial_rotary_factor=0.5),
+    "phi3, sliding": config("phi3", sliding_window=4),
+    "phi3, longrope": config("phi3", rope_scaling={"type": "longrope", **FACTORS}, **{ORIGINAL: 8}),
+    "gemma3, two bases": config("gemma3_text", **GEMMA),
+    "gemma3, scaled": config(
+        "gemma3_text", **GEMMA, rope_scaling={"rope_type": "linear", "factor": 8.0}
+    ),
+    "gemma3, capped": config("gemma3_text", final_logit_softcapping=1.0),
+    "gemma3, untied": config("gemma3_text", tie_word_embeddings=False),
+}
+JOBS = {
+    f"{case}, keys of {version}": {"config": stated, "as_given": version == 4}
+    for case, stated in FEATURES.items()
+    for version in (4, 5)
+}
+JOBS |= {
+    f"{name}, tie {tie}, head {head}": {
+        "config": config(name, tie_word_embeddings=tie),
+        "as_given": True,
+        "head": head,
+    }
+    for name in DENSE
+    for tie, head in [(True, "own"), (..., "own"), (True, "copy")]
+}
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+VISION |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+JOBS["gemma3 with images"] = {
+    "config": {
+        "model_type": "gemma3",
+        "text_config": config("gemma3_text", **GEMMA),
+        "vision_config": VISION,
+        "mm_tokens_per_image": 4,
+    }
+}
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 2 + 3?"}]
+
+
+def ask(folder, ids=TOKENS, **job):
+    folder.mkdir()
+    (folder / "job.json").write_text(json.dumps({"ids": np.asarray(ids).tolist(), **job}))
+    return folder / "model"
+
+
+def chat_ids():
+    tokenizer = load_tokenizer(SMOLLM2)
+    text = tokenizer.apply_chat_template(CHAT, tokenize=False, add_generation_prompt=True)
+    return tokenizer(text, return_tensors="np")["input_ids"]
+
+
+def save_merged(name, folder, scratch):
+    """The head has an adapter, so that merging unties it."""
+    stated = {"use_bias": False} if name == "ernie4_5" else {}
+    adapt(
+        model := from_pretrained(write(name, scratch, **stated)), include=["*", "lm_head"], alpha=1
+    )
+    merge_lora(model)
+    model.save_pretrained(str(folder))
+    np.save(folder.with_name("ours.npy"), logits(model, TOKENS))
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    for name in ("paddleformers", "torch"):
+        if importlib.util.find_spec(name) is None:
+            pytest.skip(f"needs {name}")
+    paddle.set_device("cpu")
+    root, scratch = tmp_path_factory.mktemp("jobs"), tmp_path_factory.mktemp("scratch")
+    for case, job in JOBS.items():
+        ask(root / case, **job)
+    for name in DENSE:
+        save_merged(name, ask(root / f"merged {name}"), scratch / name)
+    save_pretrained(from_pretrained(scratch / "llama", "weight_only_int4"), ask(root / "int4"))
+    try:
+        ask(root / "chat", chat_ids(), new_tokens=20).symlink_to(local_path(SMOLLM2))
+    except OSError:
+        assert not (root / "chat").exists()
+    script = Path(__file__).with_name("with_transformers.py")
+    subprocess.run([sys.executable, script, root], check=True)
+    return root
+
+
+@pytest.mark.parametrize("case", JOBS)
+def test_the_logits(root, case, tmp_path):
+    model, expected = from_pretrained(root / case / "model"), np.load(root / case / "results.npz")
+    assert_near(logits(model, TOKENS), expected["logits"])
+    assert_near(logits(model, TOKENS[:, :5]), expected["short"])
+    save_pretrained(model, tmp_path)
+    assert_near(logits(from_pretrained(tmp_path), TOKENS), expected["logits"])
+
+
+@pytest.mark.parametrize("case", [*DENSE, "gemma3, two bases", "phi3, partial rotary"])
+def test_decoding_with_a_cache(root, case):
+    folder, ids = root / f"{case}, keys of 5", paddle.to_tensor(TOKENS)
+    model, options = from_pretrained(folder / "model"), {"use_cache": True, "return_dict": True}
+    with paddle.no_grad():
+        cache = model(ids[:, :-1], **options).past_key_values
+        last = model(ids[:, -1:], past_key_values=cache, **options).logits
+    assert_near(last, np.load(folder / "results.npz")["logits"][:, -1:])
+
+
+@pytest.mark.parametrize("name", DENSE)
+def test_a_merged_model_that_saves_itself_opens_there_and_here(root, name):
+    folder = root / f"merged {name}"
+    expected = np.load(folder / "ours.npy")
+    assert_near(np.load(folder / "results.npz")["logits"], expected)
+    assert_near(logits(from_pretrained(folder / "model"), TOKENS), expected)
+
+
+def test_other_loaders_fail_on_a_quantized_folder(root):
+    from paddleformers.transformers import AutoModelForCausalLM
+
+    assert "no file named" in str(np.load(root / "int4/results.npz")["error"])
+    with pytest.raises(OSError, match="no file named"):
+        AutoModelForCausalLM.from_pretrained(str(root / "int4/model"), convert_from_hf=True)
+
+
+def test_a_real_model_on_a_chat(root):
+    if not (root / "chat").exists():
+        pytest.skip("needs the network, or the model in the hub's cache")
+    model, ids, expected = from_pretrained(SMOLLM2), chat_ids(), np.load(root / "chat/results.npz")
+    assert model.config.pad_token_id in ids
+    assert_near(logits(model, ids), expected["logits"])
+    new = model.generate(paddle.to_tensor(ids), max_new_tokens=20)[0]
+    np.testing.assert_array_equal(new, expected["new"])
+
+
+def test_the_pad_tokens_embedding_gets_no_gradient(folders):
+    logits(model := from_pretrained(folders["llama"]), TOKENS).sum().backward()
+    is_trained = model.get_input_embeddings().weight.grad.numpy().any(1)
+    assert set(np.flatnonzero(is_trained)) == set(TOKENS.flat) - {model.config.pad_token_id}
+
+
+def test_the_stop_tokens_are_loaded_and_saved(tmp_path):
+    folder, prompt = write("llama", tmp_path / "model"), paddle.to_tensor(IDS[:1, :5])
+    second = int(from_pretrained(folder).generate(prompt, max_new_tokens=6)[0][0, 1])
+    stops = {"eos_token_id": [VOCABULARY - 1, second]}
+    (folder / "generation_config.json").write_text(json.dumps(stops))
+    save_pretrained(from_pretrained(folder), tmp_path / "ours")
+    from_pretrained(folder).save_pretrained(str(tmp_path / "own"))
+    for name in ("model", "ours", "own"):
+        new = from_pretrained(tmp_path / name).generate(prompt, max_new_tokens=6)[0]
+        assert new.shape[1] <= 2 and int(new[0, -1]) == second
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"num_hidden_layers": 1}, r"has the tensor model\.layers\.1\..* correct the config"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers in .* must be at most 4096"),
+        ({"vocab_size": 10**12}, "vocab_size in .* must be at most"),
+        ({"rope_scaling": {"rope_type": "new"}}, "rope_type in .* is 'new'"),
+        ({"tie_word_embeddings": False}, r"lm_head\.weight"),
+    ],
+)
+@pytest.mark.parametrize("name", DENSE)
+def test_a_config_that_does_not_fit_the_file_is_refused(name, changes, message, tmp_path):
+    folder = write(name, tmp_path / "model", tie_word_embeddings=True)
+    stated = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stated | changes))
+    with pytest.raises(ValueError, match=message):
+        from_pretrained(folder)
