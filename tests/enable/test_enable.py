@@ -256,6 +256,13 @@ def test_run_keeps_a_scripts_arguments_flags_and_status(tmp_path, first, last, s
     assert ("ValueError: its own" in done.stderr) == (status == 1)
 
 
+def test_under_run_an_exit_handler_can_pickle_the_scripts_classes(tmp_path):
+    first = "import atexit, pickle\nclass Own: pass"
+    last = "atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))).__name__))"
+    done = execute(*RUN, training_script(tmp_path, first, last))
+    assert done.stdout.splitlines()[-1] == "Own", done.stderr
+
+
 def test_run_names_a_missing_script(tmp_path):
     done = execute(*RUN, tmp_path / "absent.py")
     assert done.returncode == 2 and "absent.py; it must be a Python file" in done.stderr

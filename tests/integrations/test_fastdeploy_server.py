@@ -30,17 +30,21 @@ from fastdeploy.model_executor.ops.gpu import moe_expert_dispatch, winx_unzip
 def apply(*args): return fastdeploy.model_executor.ops.gpu.moe_expert_ffn_wint2(*args)
 """,
     "layers/weight_only.py": """
+import os
 from paddle.nn.quant import weight_only_linear, weight_quantize
 def apply(x, w):
+    assert os.getenv("FD_USE_MACHETE", "1") != "1"
     weight, scale = weight_quantize(w, algo="weight_only_int4", arch=None)
     return weight_only_linear(
         x, weight=weight, bias=None, weight_scale=scale, weight_dtype="int4", arch=None
     )
 """,
     "models/__init__.py": """
+import os
 from importlib.metadata import entry_points
 from fastdeploy.model_executor.layers import moe, weight_only
-(plugin,) = {point.load() for point in entry_points(group="fastdeploy.model_register_plugins")}
+points = entry_points(group="fastdeploy.model_register_plugins")
+(plugin,) = {point.load() for point in points if point.name in os.environ["FD_PLUGINS"].split(",")}
 plugin()
 plugin()
 """,
@@ -85,6 +89,8 @@ def run_with_stand_in(folder, switch, code=SERVE, changed=None):
     (info / "METADATA").write_text("Name: stand_in\n")
     (info / "entry_points.txt").write_text(f"[{declared[1]}]\n" + declared[2].replace('"', ""))
     environment = os.environ | {"PADDLE_EXT_FASTDEPLOY": switch, "CUDA_VISIBLE_DEVICES": ""}
+    environment["FD_PLUGINS"] = "paddle_ext"
+    environment.pop("FD_USE_MACHETE", None)
     environment["PYTHONPATH"] = os.pathsep.join([str(folder), *sys.path])
     command = [sys.executable, "-c", f"import numpy; rng = numpy.random.default_rng(0)\n{code}"]
     return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)

@@ -348,6 +348,20 @@ def test_a_mapped_class_keeps_the_calls_that_only_it_knows(x):
     np.testing.assert_array_equal(norm(x), twin(x))
 
 
+def test_a_mapped_class_prints(x):
+    class Dense(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.bias = self.create_parameter([64, 8]), None
+
+        def forward(self, x):
+            return x @ self.weight
+
+    model = paddle.nn.Sequential(randomized(TheirRms(64)), Dense())
+    assert len(patch(model, {Dense: nn.Linear, TheirRms: nn.RMSNorm}).replaced) == 2
+    assert "Dense" in str(model) and "TheirRms" in str(model)
+
+
 def test_a_mapped_norm_takes_our_residual_and_is_traced(x):
     model = paddle.nn.Sequential(randomized(TheirRms(64)))
     expected = model(2 * x)

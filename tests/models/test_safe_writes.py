@@ -65,7 +65,8 @@ def test_a_save_keeps_the_permissions_and_follows_a_link(source, tmp_path):
 
 
 def test_a_second_folder_drops_the_first_ones_files_and_keeps_the_users(source, tmp_path):
-    assert command(source, out := tmp_path / "out", "--folder") == 0
+    out = tmp_path / "out"
+    assert command(source, out, "--folder") == 0
     (out / "README.md").write_text("Mine")
     (source / "tokenizer.json").unlink()
     assert command(source, out, "--folder") == 0

@@ -80,7 +80,8 @@ def _check_frozen_weight(layer: Any, array: Array, key: str, path: Path) -> None
         if ours <= _CALIBRATED_ERROR * least:
             return
     raise ValueError(
-        f"{key} in {path} is not the weight of the model's layer, which must stay in float to take it"
+        f"{key} in {path} is not the weight of the model's layer, "
+        "which must stay in float to take it"
     )
 
 

@@ -48,7 +48,7 @@ def _encoded(
 def fit(
     weight: Tensor, statistics: Statistics, rounded: nn.QuantizedLinear, *, always: bool = False
 ) -> Fit:
-    """`rounded` is the [K, N] `weight` without calibration. Unless `always`, it stays if no worse."""
+    """`rounded` is `weight` without calibration. Unless `always`, it stays if it is no worse."""
     energies, notes = statistics.energies(), []
     if not energies.any() or 0 in weight.shape:
         cause = "its inputs were all zero" if statistics.samples else "no batch reached it"

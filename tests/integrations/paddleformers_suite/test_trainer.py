@@ -28,10 +28,10 @@ def adapted(folder, **config):
     return model
 
 
-def train(model, folder, resume=None, **options):
-    from paddleformers.trainer import Trainer, TrainingArguments
+def arguments(folder, **options):
+    from paddleformers.trainer import TrainingArguments
 
-    arguments = TrainingArguments(
+    return TrainingArguments(
         str(folder),
         device="cpu",
         amp_master_grad=False,
@@ -43,7 +43,12 @@ def train(model, folder, resume=None, **options):
         report_to="none",
         **options,
     )
-    trainer = Trainer(model, args=arguments, train_dataset=Texts())
+
+
+def train(model, folder, resume=None, **options):
+    from paddleformers.trainer import Trainer
+
+    trainer = Trainer(model, args=arguments(folder, **options), train_dataset=Texts())
     trainer.train(resume)
     return trainer
 
@@ -77,6 +82,30 @@ def test_the_trainers_last_save_can_be_loaded(folders, tmp_path):
     trainer = train(model := adapted(folders["ernie4_5"]), tmp_path, save_strategy="no")
     trainer.save_model(last_fc_to_hf=True)
     np.testing.assert_array_equal(logits(from_pretrained(tmp_path)), logits(model))
+
+
+def as_preferences(texts):
+    """In each text, the second third is the chosen answer, and the last the rejected one."""
+    batch = {key: paddle.to_tensor(np.stack([t[key] for t in texts])) for key in texts[0]}
+    return {
+        "input_ids": batch["input_ids"],
+        "position_ids": paddle.arange(12).expand([len(texts), 12]),
+        "response_labels": batch["labels"],
+        "response_indexs": paddle.to_tensor([[row, 4, 8, 12] for row in range(len(texts))]),
+    }
+
+
+def test_the_dpo_trainers_reference_is_the_model_without_adapters(folders, tmp_path):
+    from paddleformers.cli.train.dpo.dpo_argument import DPOConfig
+    from paddleformers.cli.train.dpo.dpo_trainer import DPOTrainer
+
+    model = adapted(folders["llama"])
+    model.config.dpo_config = config = DPOConfig(lora=True)
+    options = {"args": arguments(tmp_path, save_strategy="no"), "train_dataset": Texts()}
+    trainer = DPOTrainer(model, as_preferences, dpo_config=config, **options)
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    assert losses[0] == pytest.approx(np.log(2), abs=1e-4) and losses[-1] < 0.6
 
 
 @pytest.mark.parametrize("name", DENSE)
