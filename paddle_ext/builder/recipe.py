@@ -93,7 +93,8 @@ class Recipe:
         """
         flags = ["-std=c++17", "-c"]
         if self.cuda and source.suffix == ".cu":
-            flags += ["-O3", "-Xcompiler=-fPIC", "-Xfatbin=-compress-all", *self.cuda.includes[-1:]]
+            flags += ["-O3", "-Xcompiler=-fPIC", "-Xfatbin=-compress-all"]
+            flags += [f"-I{self.cuda.cublas_headers}"] if includes(source, "cublas") else []
             flags += [f"-ccbin={self.cxx.command[-1]}", "--expt-relaxed-constexpr"]
             for arch in self.target.archs:
                 name = "90a" if arch == 90 else arch

@@ -88,7 +88,7 @@ class Cuda:
 
     @property
     def includes(self) -> list[str]:
-        folders = [self.home / "include", self.home / "include/cccl", self.cublas_headers]
+        folders = [self.home / "include", self.home / "include/cccl"]
         return [f"-I{folder}" for folder in folders if folder.is_dir()]
 
 
