@@ -14,7 +14,7 @@ from typing import Any
 
 import paddle
 
-from paddle_ext._runtime.compat import builtins_work_on_gpu, has_gpu
+from paddle_ext._runtime.compat import lacks_gpu_code
 from paddle_ext._runtime.predictor import avoid_onednn_for_channels_last
 from paddle_ext._runtime.threads import users_omp_num_threads
 from paddle_ext.builder import Build, ensure_built
@@ -58,7 +58,7 @@ def _load() -> Any:
         _registered.update(module.OP_PREFIX + name for name in module.op_names())
     else:
         module.withhold()
-    if build.cuda_major and has_gpu() and not builtins_work_on_gpu():
+    if build.cuda_major and lacks_gpu_code():
         warnings.warn(
             f"Paddle {paddle.__version__} has no code for this GPU, and its built-in ops fail "
             "there without an error. paddle_ext's ops work. Get Paddle 3 from Paddle's own index: "

@@ -20,7 +20,7 @@ _lock = threading.Lock()
 @functools.cache
 def _install() -> None:
     native().install_builtins(
-        paddle.__version__, compat.has_gpu(), compat.builtins_work_on_gpu(), make_samples
+        paddle.__version__, compat.has_gpu(), not compat.lacks_gpu_code(), make_samples
     )
 
 

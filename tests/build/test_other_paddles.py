@@ -1,5 +1,6 @@
 """Branches that only another Paddle or another toolkit takes, run on a faked one."""
 
+import contextlib
 import dataclasses
 import importlib.util
 import os
@@ -9,7 +10,7 @@ import sys
 import paddle
 import pytest
 from paddle.base import core
-from support import ROOT
+from support import ROOT, forced_amp, static_program
 
 from paddle_ext import SetupError
 from paddle_ext._runtime import compat
@@ -31,21 +32,42 @@ def cuda_build(monkeypatch):
         monkeypatch.setattr(home, "is_compiled_with_cuda", lambda: True)
 
 
-def test_tf32_follows_the_switch_where_paddle_has_one(cuda_build, monkeypatch):
+def test_tf32_follows_the_switch_where_paddle_has_no_flag(cuda_build, monkeypatch):
     switch = iter([True, False])
     monkeypatch.setattr(core, "get_cublas_switch", lambda: next(switch), raising=False)
+    monkeypatch.setattr(core, "globals", dict)
     allows = fresh(compat.devices).cublas_allows_tf32
     assert [allows(), allows()] == [True, False]
 
 
-def test_tf32_follows_the_flag_where_paddle_has_no_switch(cuda_build, monkeypatch):
+def test_tf32_follows_the_flag_where_paddle_has_both(cuda_build, monkeypatch):
     flags = {"FLAGS_cublas_allow_tf32": False}
-    monkeypatch.delattr(core, "get_cublas_switch", raising=False)
+    monkeypatch.setattr(core, "get_cublas_switch", lambda: True, raising=False)
     monkeypatch.setattr(core, "globals", lambda: flags)
     allows = fresh(compat.devices).cublas_allows_tf32
     assert not allows()
     flags["FLAGS_cublas_allow_tf32"] = True
     assert allows()
+
+
+def add_by_numpy(x, y):
+    x.get_tensor().set(x.numpy() + y.numpy(), paddle.CPUPlace())
+
+
+@pytest.mark.parametrize(
+    "mode", [contextlib.nullcontext, static_program, lambda: forced_amp("O2", "bfloat16")]
+)
+def test_built_ins_work_only_where_an_op_gives_its_result(mode, monkeypatch):
+    """Paddle's own kernel is absent on the CPU, so a fallback to the CPU cannot pass."""
+    paddle.set_device("cpu")
+    found = []
+    with mode():
+        before = paddle.in_dynamic_mode(), compat.amp_settings()
+        for kernel in (paddle._C_ops.add_, lambda x, y: x, add_by_numpy):
+            monkeypatch.setattr(paddle._C_ops, "add_", kernel)
+            found.append(compat.builtins_work_on(paddle.CPUPlace()))
+        assert (paddle.in_dynamic_mode(), compat.amp_settings()) == before
+    assert found == [False, False, True]
 
 
 def test_a_paddle_without_jit_marker(monkeypatch):
@@ -89,6 +111,7 @@ def toolkit(tmp_path, monkeypatch):
     ("release", "archs", "message"),
     [
         ("11.8", (80,), "is from CUDA 11.8, and sm_80 needs 12.0 or newer"),
+        ("12.0", (80, 89), "is from CUDA 12.0, and sm_89 needs 12.1 or newer"),
         ("12.0", (80, 90), "is from CUDA 12.0, and sm_90 needs 12.1 or newer"),
         ("12.6", (90, 100), "is from CUDA 12.6, and sm_100 needs 12.8 or newer"),
         ("12.6", (120,), "sm_120 needs 12.8 or newer"),

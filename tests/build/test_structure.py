@@ -18,7 +18,8 @@ LEVELS = [
     {"functional", "quant", "formats"},
     {"nn", "static"},
     {"models.layers", "models.io", "checkpoint"},
-    {"models.patching", "models.lora", "models.quantization", "models"},
+    {"models.patching", "models.quantization"},
+    {"models.lora", "models"},
     {"check", "fastdeploy", "paddleformers"},
     {"cli", "__main__"},
 ]

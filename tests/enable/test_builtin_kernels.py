@@ -23,10 +23,12 @@ from support import (
 )
 
 import paddle_ext
+from paddle_ext.builtin_kernels import kernel_report
 from paddle_ext.check import reference
 from paddle_ext.check.arrays import to_array
 from paddle_ext.nn import build_rank_offset
 
+AGREES = "it agrees with Paddle's kernel"
 WIDE = ("float32", "float64")
 FUSED_RMS_NORM = getattr(paddle.incubate.nn.functional, "fused_rms_norm_ext", None)
 
@@ -53,6 +55,10 @@ class BuiltinTest(OpTest):
         with self.serving({}):
             yield
         paddle_ext.enable()
+
+    def reason_for(self, kernel, dtype):
+        key = (kernel, "gpu:0" if self.device == "gpu" else "cpu", dtype)
+        return next(each.reason for each in kernel_report().outcomes if each[:3] == key)
 
     def need(self, feature):
         if not feature:
@@ -160,8 +166,29 @@ class TestLayerNorm(BuiltinTest):
     def test_arguments_that_we_refuse_go_to_paddle(self):
         self.need_builtins()
         x, scale = self.tensors(self.normal((2, 8)), self.normal(8, "float64"))
-        with self.serving({}), self.assertRaisesRegex(ValueError, "type of data|data type"):
-            layer_norm(x, scale, None)
+
+        def outcome():
+            try:
+                return layer_norm(x, scale, None).tolist()
+            except ValueError as error:
+                return str(error)
+
+        with self.disabled():
+            theirs = outcome()
+        with self.serving({}):
+            self.assertEqual(outcome(), theirs)
+
+    def test_a_live_kernel_is_compared_with_ours_and_then_replaced(self):
+        self.need_builtins()
+        for dtype in FLOATS if self.device == "gpu" else WIDE:
+            *inputs, dy = self.arrays(dtype)
+            with self.disabled():
+                theirs = self.differentiate("dygraph", layer_norm, inputs, [0, 1, 2], dy)[0]
+            with self.serving(both("layer_norm")):
+                ours = self.differentiate("dygraph", layer_norm, inputs, [0, 1, 2], dy)[0]
+            self.assertEqual(ours.dtype, theirs.dtype)
+            for name in both("layer_norm"):
+                self.assertEqual(self.reason_for(name, dtype), AGREES)
 
     def test_a_flag_that_asks_for_paddles_kernels_gets_them(self):
         self.need_builtins()
@@ -233,7 +260,10 @@ class TestLinear(BuiltinTest):
     def setUp(self):
         super().setUp()
         self.need(hasattr(paddle._C_ops, "linear_v2"))
-        if self.device == "gpu":
+        if self.device == "gpu" and "FLAGS_cublas_allow_tf32" in paddle.base.core.globals():
+            self.addCleanup(paddle.set_flags, paddle.get_flags("FLAGS_cublas_allow_tf32"))
+            paddle.set_flags({"FLAGS_cublas_allow_tf32": False})
+        elif self.device == "gpu":
             paddle.base.core.set_cublas_switch(False)
             self.addCleanup(paddle.base.core.set_cublas_switch, True)
 
@@ -364,10 +394,11 @@ class TestWeightOnly(BuiltinTest):
                 quant.weight_only_linear(x, *self.tensors(packed, None, scale), arch=80)
 
     def test_a_call_that_nobody_can_run_raises_in_every_mode(self):
-        if self.device == "gpu" and self.has_builtins:
-            self.skipTest("Paddle's kernel gets the call")
         packed, scale = self.packed("float16", 8)
         inputs = [self.normal((2, 128), "float16"), packed, self.normal(63, "float16"), scale]
+        int8_linear(*self.tensors(inputs[0], packed, None, scale))
+        if self.reason_for("weight_only_linear", "float16") == AGREES:
+            self.skipTest("Paddle's kernel gets the call")
         for mode, _ in self.cases(["float16"]):
             with (
                 self.subTest(mode=mode),

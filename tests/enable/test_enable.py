@@ -89,6 +89,12 @@ def test_a_width_that_saves_another_statistic_is_left_to_paddle_both_ways(enable
     assert (taken, served) == (True, [["layer_norm", "layer_norm_grad"], []])
 
 
+def test_a_kernel_that_does_not_support_the_device_counts_as_absent(enabled_after):
+    taken, reason, *served = enabled_after("refuse_the_arch()")
+    assert (taken, served) == (True, [["layer_norm", "layer_norm_grad"]] * 2)
+    assert reason.startswith("Paddle has no working kernel")
+
+
 def test_an_untested_release_gets_only_kernels_that_agree_with_its_own():
     compared, added, stub, calls = result_of("""
         paddle_ext.build_info()
@@ -162,7 +168,7 @@ def test_paddles_gpu_kernels_have_our_signatures_and_wait_for_their_first_call()
     states = result_of("""
         from paddle_ext._runtime import compat
         paddle_ext.build_info()
-        compat.has_gpu = compat.builtins_work_on_gpu = lambda: True
+        compat.has_gpu = lambda: True
         report = paddle_ext.enable()
         names = ["layer_norm", "layer_norm_grad", "weight_only_linear", "weight_dequantize"]
         names += ["weight_only_linear_grad"]

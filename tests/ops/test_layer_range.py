@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import paddle
 import pytest
-from paddle_ext.report import H100
 from support import MODES, OpTest, also_as_sm80, also_on_gpu
 
 from paddle_ext import ops
@@ -14,6 +13,7 @@ from paddle_ext._runtime.loading import native
 from paddle_ext.check.arrays import to_array
 from paddle_ext.formats import FORMATS, INT4, INT8
 from paddle_ext.formats.weight_only import WITH_ZERO_POINT
+from paddle_ext.library import H100
 from paddle_ext.ops.lora import ON_WEIGHT_ONLY
 
 KINDS = [*FORMATS.values(), *WITH_ZERO_POINT.values()]

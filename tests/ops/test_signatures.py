@@ -81,7 +81,7 @@ class TestArguments(OpTest):
     def test_every_newer_arch_has_one_layout(self):
         x, weight = self.tensors(self.normal((2, 64), "float16"), self.normal((64, 16), "float16"))
         packed, scale = quant.weight_quantize(weight)
-        for arch in (75, 80, 86, 89, 90, 92, 100, 103, 120):
+        for arch in (75, 80, 86, 87, 88, 89, 90, 92, 100, 101, 103, 110, 120, 121):
             self.assert_same_bits(quant.weight_quantize(weight, arch=arch)[0], packed)
             self.assert_same_bits(
                 ops.weight_only_linear(x, packed, None, scale, arch=arch),

@@ -6,8 +6,9 @@ import functools
 import os
 from collections.abc import Callable
 
+import numpy as np
 import paddle
-from paddle.base import core
+from paddle.base import core, dygraph
 from paddle.nn.quant import quantized_linear
 
 
@@ -15,13 +16,40 @@ def has_gpu() -> bool:
     return paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 
 
+def builtins_work_on(place: core.Place) -> bool:
+    """Whether Paddle can add fp16 numbers there. It may be called in any mode.
+
+    A kernel without code for the GPU changes nothing and raises nothing. Paddle's fallback to the
+    CPU does not pass either, because the CPU has no such kernel.
+    """
+    with dygraph.guard(place):
+        x = core.eager.Tensor(np.arange(8, dtype="float16"), place)
+        try:
+            paddle._C_ops.add_(x, x)  # AMP casts nothing for an op that works in place.
+        except (OSError, RuntimeError):
+            return False
+        return x.numpy().tolist() == list(range(0, 16, 2))
+
+
 @functools.cache
 def builtins_work_on_gpu() -> bool:
-    """False where Paddle 2.6 from PyPI, which has no code past sm_89, meets a newer GPU."""
+    """Tries an op on the current GPU, or on the process's default GPU while the CPU is current."""
     if not has_gpu():
         return False
-    from_pypi = paddle.__version__.startswith("2.") and paddle.version.cuda().startswith("11")
-    return not from_pypi or paddle.device.cuda.get_device_capability(0)[0] < 9
+    kind, _, index = paddle.get_device().partition(":")
+    default = paddle.distributed.ParallelEnv().device_id
+    return builtins_work_on(paddle.CUDAPlace(int(index) if kind == "gpu" else default))
+
+
+def lacks_gpu_code() -> bool:
+    """As Paddle 2.6 from PyPI does on Hopper.
+
+    Trying an op takes memory on a GPU that the user may not choose. So this tries only a Paddle
+    whose CUDA is older than the GPU's generation; a newer Paddle refuses an unknown GPU by itself.
+    """
+    if not has_gpu() or int(paddle.version.cuda().partition(".")[0]) >= 12:
+        return False
+    return paddle.device.cuda.get_device_capability(0)[0] >= 9 and not builtins_work_on_gpu()
 
 
 def flag_reader(name: str) -> Callable[[], bool]:
