@@ -15,6 +15,10 @@ from paddle_ext.builtin_kernels.samples import make_samples
 __all__ = ["KernelReport", "Outcome", "disable", "enable", "kernel_calls", "kernel_report"]
 
 _lock = threading.Lock()
+_CINN_NOTE = (
+    "to_static compiles with CINN here, which splits norms and linear layers into other ops. "
+    "Give it backend=None for them to run our kernels."
+)
 
 
 @functools.cache
@@ -49,7 +53,8 @@ def disable() -> None:
 
 def kernel_report() -> KernelReport:
     """What `enable` returns, with the results of the comparisons that GPUs have made since."""
-    return KernelReport(Outcome(*row) for row in native().builtin_outcomes())
+    notes = [_CINN_NOTE] if compat.to_static_defaults_to_cinn() else []
+    return KernelReport((Outcome(*row) for row in native().builtin_outcomes()), notes)
 
 
 def kernel_calls() -> dict[str, int]:

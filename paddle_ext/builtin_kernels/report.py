@@ -22,7 +22,8 @@ _STATES = {True: "ours", False: "Paddle's", None: "pending"}
 class KernelReport:
     """Prints as a table, with one line for the dtypes that fared alike."""
 
-    def __init__(self, outcomes: Iterable[Outcome]) -> None:
+    def __init__(self, outcomes: Iterable[Outcome], notes: Iterable[str] = ()) -> None:
+        self.notes = list(notes)
         self.outcomes = sorted(outcomes, key=lambda outcome: outcome[:3])
 
     def serves(self, kernel: str, device: str) -> bool:
@@ -33,9 +34,10 @@ class KernelReport:
         dtypes = defaultdict(list)
         for kernel, device, dtype, taken, reason in self.outcomes:
             dtypes[kernel, device, _STATES[taken], reason].append(dtype)
-        return "\n".join(
+        lines = [
             f"{kernel:24} {device:6} {state:9} {', '.join(names)}: {reason}"
             for (kernel, device, state, reason), names in dtypes.items()
-        )
+        ]
+        return "\n".join(lines + self.notes)
 
     __repr__ = __str__

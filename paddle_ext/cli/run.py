@@ -40,10 +40,11 @@ def _print_served() -> None:
 
     lines = ["paddle_ext served these calls:"]
     lines += [f"{name:24} {count}" for name, count in kernel_calls().items()]
-    if left := [outcome for outcome in kernel_report().outcomes if outcome.taken is False]:
+    report = kernel_report()
+    if left := [outcome for outcome in report.outcomes if outcome.taken is False]:
         lines += ["It left these kernels to Paddle:", str(KernelReport(left))]
     sys.stdout.flush()
-    print("\n".join(lines), file=sys.stderr)
+    print("\n".join(lines + report.notes), file=sys.stderr)
 
 
 class _PaddleFirst:

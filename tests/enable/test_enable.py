@@ -177,6 +177,18 @@ def test_paddles_gpu_kernels_have_our_signatures_and_wait_for_their_first_call()
     assert states == [None] * 5
 
 
+def test_the_report_says_where_cinn_gets_around_us(monkeypatch):
+    utils = paddle.jit.dy2static.utils
+    if not hasattr(utils, "infer_use_cinn_backend"):
+        pytest.skip("this Paddle's to_static does not default to CINN")
+    for available, setting, said in [(True, True, True), (True, False, False), (False, True, False)]:
+        monkeypatch.setattr(utils, "cinn_is_available", lambda available=available: available)
+        with paddle.utils.environments.EnvironmentVariableGuard(
+            utils.ENV_ENABLE_CINN_IN_DY2ST, setting
+        ):
+            assert ("backend=None" in str(paddle_ext.builtin_kernels.kernel_report())) == said
+
+
 class Quantized(paddle.nn.Layer):
     """Paddle's own ops only, behind one of oneDNN's."""
 

@@ -215,6 +215,13 @@ class TestTheModule(BadInputTest):
             with self.assertRaisesRegex(RuntimeError, f"asks for '{name}', which no op"):
                 op.has(name)
 
+    def test_an_attribute_that_only_a_sibling_op_declares_fails(self):
+        attrs = ("int8", 0, -1)
+        sibling = native().find_op("weight_only_linear_fp8")
+        self.assertTrue(sibling.flag((*attrs, True), "fp8_grad"))
+        with self.assertRaisesRegex(RuntimeError, "'fp8_grad', which this op does not declare"):
+            native().find_op("weight_only_linear").flag(attrs, "fp8_grad")
+
     def test_a_plan_needs_known_sizes_and_a_real_gpu(self):
         for pattern, shape, gpu in [
             (r"x has shape \[-1, 8\]", [-1, 8], None),

@@ -1,20 +1,21 @@
 """Exported models in the default CPU predictor, where oneDNN's ops come before and after ours."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import paddle
 import pytest
 from paddle import nn
-from support import PADDLE_3, static_program
+from support import PADDLE_3, ROOT, static_program
 from support.models import randomized
-from support.predictor import serve
+from support.predictor import onednn_works, serve
 
 import paddle_ext
 from paddle_ext.formats import FORMATS
 
-# Paddle's own predictor adds the bias along the wrong axis in some channels-last programs.
-LAST = {"data_format": "NHWC", "bias_attr": False}
-# Paddle 2.6's does so after any NHWC convolution, also in a program that has none of our ops.
-BIASED = {"data_format": "NHWC"} if PADDLE_3 else LAST
+LAST = {"data_format": "NHWC"}
 
 
 class Branches(nn.Layer):
@@ -45,17 +46,24 @@ def models():
     yield "conv1d", nn.Sequential(nn.Conv1D(3, 16, 3), nn.Linear(6, 4)), (2, 3, 8)
     yield "conv3d", nn.Sequential(nn.Conv3D(3, 16, 3), nn.Linear(2, 4)), (2, 3, 4, 4, 4)
     # With as many channels as columns, a wrong order of the axes still fits.
-    yield "nhwc", nn.Sequential(nn.Conv2D(3, 6, 3, **BIASED), nn.Linear(6, 4)), last
+    yield "nhwc", nn.Sequential(nn.Conv2D(3, 6, 3, **LAST), nn.Linear(6, 4)), last
     yield "nlc", nn.Sequential(nn.Conv1D(3, 6, 3, data_format="NLC"), nn.Linear(6, 4)), (2, 8, 3)
-    # Paddle 2.6 permutes a 5-D result of any op that is not oneDNN's, such as its own `sin`.
-    linear = [nn.Linear(2, 4)] if PADDLE_3 else [nn.Linear(2, 4), nn.Flatten()]
-    yield (
-        "ndhwc",
-        nn.Sequential(nn.Conv3D(3, 2, 3, data_format="NDHWC", bias_attr=False), *linear),
-        (2, 4, 4, 4, 3),
-    )
+    conv = nn.Conv3D(3, 2, 3, data_format="NDHWC")
+    yield "ndhwc", nn.Sequential(conv, nn.Linear(2, 4)), (2, 4, 4, 4, 3)
+    # Paddle would fuse the ReLU into a Linear of its own. After ours, oneDNN would run it.
+    for features in (6, 8):
+        for name, after in [
+            ("end", []),
+            ("linear", [nn.Linear(features, 4)]),
+            ("flatten", [nn.Flatten(), nn.Linear(36 * features, 2)]),
+            ("softmax", [nn.Softmax()]),
+            ("norm", [nn.GELU(), nn.LayerNorm(features)]),
+            ("conv", [nn.Conv2D(features, 4, 3, **LAST)]),
+        ]:
+            before = nn.Conv2D(3, 16, 3, **LAST), nn.ReLU(), nn.Linear(16, features), nn.ReLU()
+            yield f"relu_{features}_{name}", nn.Sequential(*before, *after), last
     head = nn.Linear(16, 8), nn.ReLU(), nn.Linear(8, 4), nn.Flatten(), nn.Linear(144, 2)
-    yield "nhwc_head", nn.Sequential(nn.Conv2D(3, 16, 3, **BIASED), *head), last
+    yield "nhwc_head", nn.Sequential(nn.Conv2D(3, 16, 3, **LAST), *head), last
     yield "branches", Branches(), last
 
 
@@ -91,6 +99,56 @@ def test_our_layers_after_a_convolution(tool, tolerance, tmp_path):
     for prefix, out in serve(inputs).items():
         allowed = tolerance * np.abs(expected[prefix]).max()
         np.testing.assert_allclose(out, expected[prefix], rtol=0, atol=allowed, err_msg=prefix)
+
+
+def exported(prefix, data_format, tool):
+    """The two files of a convolution and a Linear."""
+    paddle.set_device("cpu")
+    model = nn.Sequential(nn.Conv2D(8, 6, 3, data_format=data_format), nn.Linear(6, 4))
+    tool(model)
+    paddle.jit.save(model, str(prefix), [paddle.static.InputSpec([-1, 8, 8, 8])])
+    return f"{prefix}.{'json' if PADDLE_3 else 'pdmodel'}", f"{prefix}.pdiparams"
+
+
+@pytest.mark.parametrize(
+    ("data_format", "tool", "keeps_onednn"),
+    [("NHWC", paddle_ext.patch, False), ("NCHW", paddle_ext.patch, True), ("NHWC", id, True)],
+)
+def test_only_a_channels_last_program_with_our_ops_loses_onednn(
+    data_format, tool, keeps_onednn, tmp_path
+):
+    paddle_ext.load()
+    files = exported(tmp_path / "model", data_format, tool)
+    configs = [paddle.inference.Config(*files), *(paddle.inference.Config() for _ in range(2))]
+    configs[0].enable_mkldnn()
+    for config in configs[1:]:
+        config.enable_mkldnn()
+    configs[1].set_model(*files)
+    program, parameters = (Path(name).read_bytes() for name in files)
+    configs[2].set_model_buffer(program, len(program), parameters, len(parameters))
+    assert [config.mkldnn_enabled() for config in configs] == [keeps_onednn] * 3
+
+
+OUT_OF_REACH = """
+import sys, numpy as np, paddle_ext
+from paddle.inference import Config, create_predictor
+config = Config(*sys.argv[1:])
+config.enable_mkldnn()
+paddle_ext.load()
+predictor = create_predictor(config)
+x = predictor.get_input_handle(predictor.get_input_names()[0])
+x.copy_from_cpu(np.ones((2, 8, 8, 8), "float32"))
+predictor.run()
+"""
+
+
+def test_our_op_raises_where_onednn_could_not_be_turned_off(tmp_path):
+    if not onednn_works():
+        pytest.skip("this Paddle has no oneDNN")
+    files = exported(tmp_path / "model", "NHWC", paddle_ext.patch)
+    command = [sys.executable, "-c", OUT_OF_REACH, *files]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1 and "comes from oneDNN in a channels-last program" in done.stderr
 
 
 @pytest.mark.parametrize("algo", FORMATS)

@@ -7,16 +7,20 @@ import paddle
 import pytest
 from support import MODES, OpTest, also_as_sm80, also_on_gpu
 
-from paddle_ext import ops
+from paddle_ext import fastdeploy, nn, ops
 from paddle_ext._runtime.compat import traceable
 from paddle_ext._runtime.loading import native
 from paddle_ext.check.arrays import to_array
-from paddle_ext.formats import FORMATS, INT4, INT8
-from paddle_ext.formats.weight_only import WITH_ZERO_POINT
+from paddle_ext.formats import INT2, INT25, QuantConfig
 from paddle_ext.library import H100
 from paddle_ext.ops.lora import ON_WEIGHT_ONLY
 
-KINDS = [*FORMATS.values(), *WITH_ZERO_POINT.values()]
+INT4, INT8, *WITH_ZERO_POINT = (
+    QuantConfig(f"weight_only_int{bits}", 64, zero_point).format
+    for zero_point in (False, True)
+    for bits in (4, 8)
+)
+KINDS = [INT4, INT8, *WITH_ZERO_POINT, INT2, INT25]
 K, N, RANK = 256, 80, 8
 ROWS = (3, 12, 40, 300)
 """For both direct kernels and a tiled one; and for cuBLAS, on a GPU other than Hopper."""
@@ -31,7 +35,7 @@ def relative_error(result, exact):
 class TestRange(OpTest):
     def packed(self, kind, k=K, n=N):
         """A weight on fp16 scales, and the same with its scales rounded to bf16."""
-        stored = kind.pack(self.tensor(self.normal((k, n), "float16", spread=0.1)), 64)
+        stored = kind.pack(self.tensor(self.normal((k, n), "float16", spread=0.1)))
         scales = to_array(getattr(stored, kind.scale)).astype("bfloat16")
         return stored, stored._replace(**{kind.scale: self.tensor(scales)})
 
@@ -39,7 +43,7 @@ class TestRange(OpTest):
         """The result, and the gradients of x, of the bias and of the adapter's two matrices."""
         x, bias, *adapter = leaves = self.tensors(x, bias, *adapter, trainable=True)
         adapter = (*adapter, None, 1.0, 0.0) if adapter else None
-        out = kind.linear(x, weight, bias, 64, (x.shape[-1], dy.shape[-1]), precision, adapter)
+        out = kind.linear(x, weight, bias, (x.shape[-1], dy.shape[-1]), precision, adapter)
         return [out, *paddle.grad(out, [t for t in leaves if t is not None], self.tensor(dy))]
 
     def adapter(self):
@@ -52,7 +56,7 @@ class TestRange(OpTest):
             x, dy = self.normal((rows, K), dtype, 0, 1e5), self.normal((rows, N), dtype, 0, 1e-8)
             results = self.run_layer(kind, weight, x, dy, np.zeros(N, dtype), adapter)
 
-            x, dy, dense = (to_array(a).astype("float64") for a in (x, dy, kind.unpack(weight, 64)))
+            x, dy, dense = (to_array(a).astype("float64") for a in (x, dy, kind.unpack(weight)))
             if adapted:
                 a, b = adapter
                 dense += a @ b
@@ -82,24 +86,25 @@ class TestRange(OpTest):
             weights = self.packed(kind, k, n)
             stored, rounded = (self.run_layer(kind, w, x, dy, precision="fp8")[1] for w in weights)
             self.assert_same_bits(stored, rounded)
-            dense = to_array(kind.unpack(weights[0], 64)).astype("float64")
+            dense = to_array(kind.unpack(weights[0])).astype("float64")
             self.assertLess(relative_error(stored, dy.astype("float64") @ dense.T), 0.05)
 
     def test_every_finite_scale_rounds_to_nearest_even(self):
         scales = np.arange(2**16, dtype="uint16").view("float16")
         scales = scales[np.isfinite(scales)]
-        for kind, rows in itertools.product((INT4, INT8), (1, 9, 17)):
+        for grouped, rows in itertools.product((INT4, INT8), (1, 9, 17)):
+            kind = QuantConfig(grouped.algo).format
             ones = kind.pack_levels(np.ones((64, len(scales)), "int8"))
             weight = kind.tensors(*self.tensors(ones, scales))
             x = self.tensor(np.eye(rows, 64, dtype="bfloat16"))
-            out = to_array(kind.linear(x, weight, None, -1, (64, len(scales))))
+            out = to_array(kind.linear(x, weight, None, (64, len(scales))))
             np.testing.assert_array_equal(out, np.tile(scales.astype("bfloat16"), (rows, 1)))
 
     def test_an_fp16_x_keeps_the_precision_of_fp16(self):
         for kind in KINDS:
             weight, x = self.packed(kind)[0], self.tensor(np.eye(K, dtype="float16"))
-            out = kind.linear(x, weight, None, 64, (K, N))
-            np.testing.assert_array_equal(to_array(out), to_array(kind.unpack(weight, 64)))
+            out = kind.linear(x, weight, None, (K, N))
+            np.testing.assert_array_equal(to_array(out), to_array(kind.unpack(weight)))
 
     def test_hidden_has_the_dtype_of_the_gemm(self):
         (codes, scales), (a, b) = self.packed(INT4)[0], self.tensors(*self.adapter())
@@ -111,7 +116,7 @@ class TestRange(OpTest):
     def test_every_mode(self):
         @traceable
         def layer(x, codes, scales):
-            return INT4.linear(x, INT4.tensors(codes, scales), None, 64, (K, N))
+            return INT4.linear(x, INT4.tensors(codes, scales), None, (K, N))
 
         stored, rounded = self.packed(INT4)
         x, dy = self.normal((40, K), spread=1e5), self.normal((40, N), spread=1e-8)
@@ -120,6 +125,26 @@ class TestRange(OpTest):
             out, gradients = self.differentiate(mode, layer, [x, *map(to_array, stored)], [0], dy)
             self.assert_same_bits(out, expected[0])
             self.assert_same_bits(gradients[0], expected[1])
+
+    def test_experts_on_fp16_scales(self):
+        floats = [self.normal(shape, "float16", 0, 0.1) for shape in [(3, K, 256), (3, 128, K)]]
+        gate = self.tensor(self.normal((K, 3), spread=1e-6))
+        for kind, dtype in itertools.product((INT4, INT8, INT2), ("bfloat16", "float32")):
+            stored = fastdeploy.encode_experts(*self.tensors(*floats), algo=kind.algo)
+            scales = [to_array(getattr(w, kind.scale)) for w in stored[:2]]
+            self.assertEqual([each.dtype for each in scales], ["float16"] * 2)
+            up_gate, down = (
+                weight._replace(**{kind.scale: self.tensor(each.astype("bfloat16"))})
+                for weight, each in zip(stored[:2], scales, strict=True)
+            )
+            x = self.tensor(self.normal((9, K), dtype, 0, 1e5))
+            out, expected = (
+                nn.WintxMoE(gate, experts, 2)(x)
+                for experts in (stored, stored._replace(up_gate=up_gate, down=down))
+            )
+            with self.subTest(kind=kind, dtype=dtype):
+                self.assertTrue(1e8 < np.abs(to_array(out).astype("float64")).max() < np.inf)
+                self.assert_same_bits(out, expected)
 
     def test_upstreams_op_still_needs_one_dtype(self):
         codes, scales = self.packed(INT8)[0]

@@ -152,8 +152,7 @@ class OpTest(unittest.TestCase):
 
 
 def to_static(function, **options):
-    full_graph = options.pop("full_graph", True)
-    return paddle.jit.to_static(function, full_graph=full_graph, **options)
+    return paddle.jit.to_static(function, **{"full_graph": True, "backend": None} | options)
 
 
 @contextlib.contextmanager

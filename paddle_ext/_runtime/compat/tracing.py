@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import paddle
 from paddle.base.dygraph.base import _convert_into_variable, in_to_static_mode
-from paddle.jit.dy2static import program_translator
+from paddle.jit.dy2static import program_translator, utils
 from paddle.nn import Layer
 
 from paddle_ext._runtime.compat.tensors import Tensor
@@ -27,6 +27,12 @@ def traceable(function: _Function) -> _Function:
 def into_traced_graph(tensor: Tensor) -> Tensor | None:
     """What stands for an eager tensor in the graph that `to_static` is building; else None."""
     return _convert_into_variable(tensor) if in_to_static_mode() else None
+
+
+def to_static_defaults_to_cinn() -> bool:
+    """As it does in a GPU build of Paddle 3.3, unless ENABLE_CINN_IN_DY2ST is 0."""
+    infer = getattr(utils, "infer_use_cinn_backend", None)
+    return bool(infer and infer(utils.Backend.CINN, paddle.static.BuildStrategy()))
 
 
 @contextlib.contextmanager
