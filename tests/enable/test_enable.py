@@ -181,7 +181,11 @@ def test_the_report_says_where_cinn_gets_around_us(monkeypatch):
     utils = paddle.jit.dy2static.utils
     if not hasattr(utils, "infer_use_cinn_backend"):
         pytest.skip("this Paddle's to_static does not default to CINN")
-    for available, setting, said in [(True, True, True), (True, False, False), (False, True, False)]:
+    for available, setting, said in [
+        (True, True, True),
+        (True, False, False),
+        (False, True, False),
+    ]:
         monkeypatch.setattr(utils, "cinn_is_available", lambda available=available: available)
         with paddle.utils.environments.EnvironmentVariableGuard(
             utils.ENV_ENABLE_CINN_IN_DY2ST, setting

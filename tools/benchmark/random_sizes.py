@@ -13,7 +13,7 @@ from benchmark.norms import Norm
 from benchmark.rank_attention import Attention
 from benchmark.weight_only import Layer
 
-COUNT, MOST_ROWS = 60, 20000
+COUNT, MOST_ROWS = 120, 20000
 
 # The hidden size, the MLP's width, and the width of the fused query, key and value.
 MODELS = {

@@ -49,6 +49,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "weight_only_linear": weight_only.forward,
     "weight_only_peers": weight_only.peers,
     "weight_only_zero_point": weight_only.zero_point,
+    "weight_only_fp16_scales": weight_only.fp16_scales,
     "weight_only_fp8_grad": weight_only.fp8,
     **{
         f"weight_only_random_int{bits}{suffix}": partial(

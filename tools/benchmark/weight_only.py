@@ -21,7 +21,7 @@ from benchmark.harness import (
     to_torch,
     upstream_peer,
 )
-from paddle_ext import ops, quant
+from paddle_ext import nn, ops, quant
 from paddle_ext.check import families
 
 WEIGHTS = [(4096, 4096), (11008, 4096), (8192, 8192)]
@@ -214,6 +214,30 @@ def zero_point() -> Iterator[Case]:
         layer = Layer(n, k, bits, group_size)
         for m in [1, *ROWS]:
             yield from _zero_point_cases(layer, m)
+
+
+def _fp16_scales_case(layer: Layer, m: int) -> Case:
+    """A bf16 model on a published checkpoint, beside the same layer with its scales in bf16."""
+    x, algo = normal(m, layer.k), f"weight_only_int{layer.bits}"
+    given = to_paddle(x)
+    ours, plain = (
+        nn.WeightOnlyLinear(layer.packed, scale, None, algo, layer.group_size)
+        for scale in (to_paddle(layer.scales.half()), layer.scale)
+    )
+    return Case(
+        f"{layer.label}, M = {m}",
+        lambda: [ours(given)],
+        lambda: [x.double() @ layer.dense.double().T],
+        layer.case(m, backward=False).kernel,
+        floor=lambda: x @ layer.dense.T,
+        paddle_peers={"bf16 scales": lambda: plain(given)},
+    )
+
+
+def fp16_scales() -> Iterator[Case]:
+    for n in (4096, 11008):
+        layer = Layer(n, 4096, 4, 128)
+        yield from (_fp16_scales_case(layer, m) for m in [1, *ROWS])
 
 
 def backward() -> Iterator[Case]:
