@@ -57,7 +57,7 @@ def empty_model(
     corrections.load_generation_config(model, folder)
     if ropes:
         rotary.install(model, ropes)
-        corrections.count_cached_positions(model)
+        corrections.follow_the_cache(model)
     if any(
         value
         for key, value in config.to_dict().items()

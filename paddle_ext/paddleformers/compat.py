@@ -14,7 +14,10 @@ _TIES_THE_HEAD = re.compile(r"\S*embed_tokens\.weight -> lm_head\.weight|lm_head
 
 
 def _corrected(rules: list[str], config: Any) -> list[str]:
-    """Their rules may tie or drop an untied head, and pass over the biases of a fused MLP."""
+    """Their rules may tie or drop an untied head, and pass over a fused MLP or its biases."""
+    if config.model_type == "gemma3_text" and not any("layers.1.mlp" in rule for rule in rules):
+        first, later = [r for r in rules if "layers.0.mlp" in r], range(1, config.num_hidden_layers)
+        rules = rules + [r.replace("layers.0.", f"layers.{i}.") for i in later for r in first]
     rules = [r for r in rules if config.tie_word_embeddings or not _TIES_THE_HEAD.fullmatch(r)]
     if config.get("mlp_bias") and not any(".bias" in r for r in rules if "fused_ffn" in r):
         fused = (rule for rule in rules if "fused_ffn" in rule)

@@ -45,9 +45,23 @@ def _positions_after_the_cache(layer: Layer, args: Any, kwargs: dict[str, Any]) 
     return args, kwargs | {"position_ids": positions.expand(x.shape[:2])}
 
 
-def count_cached_positions(model: Layer) -> None:
-    """Without `position_ids`, most of PaddleFormers' models start from 0 in every call."""
+def _mask_for_the_cached_keys(index: int, layer: Layer, args: Any, kwargs: dict[str, Any]) -> Any:
+    cache, mask = kwargs.get("past_key_values"), kwargs.get("attention_mask")
+    if cache is None or mask is None or not (seen := cache.get_seq_length(index)):
+        return args, kwargs
+    dropped = seen - cache.layers[index].keys.shape[-2]
+    return args, kwargs | {"attention_mask": mask[..., dropped:]}
+
+
+def follow_the_cache(model: Layer) -> None:
+    """Without `position_ids`, most of PaddleFormers' models start from 0 in every call. And where
+    a sliding window's cache has dropped the first keys, they drop the mask's last columns."""
     model.base_model.register_forward_pre_hook(_positions_after_the_cache, with_kwargs=True)
+    for index, block in enumerate(
+        model.base_model.layers if model.config.get("sliding_window") else ()
+    ):
+        hook = functools.partial(_mask_for_the_cached_keys, index)
+        block.self_attn.register_forward_pre_hook(hook, with_kwargs=True)
 
 
 def load_generation_config(model: Layer, folder: Path) -> None:

@@ -142,7 +142,26 @@ def test_a_merge_that_would_erase_the_update_changes_nothing(x):
     assert isinstance(model.up, nn.LoRALinear)
 
 
-def test_so_does_one_into_16_bit_weights(x):
+def test_calibration_keeps_such_an_update(x):
+    """The inputs have few directions, as a real model's do."""
+    basis = paddle.randn([6, 64]) / 3
+    batches, x = (paddle.randn([900, 6]) @ basis).split(3), paddle.randn([200, 6]) @ basis
+    tuned = (model := slightly_tuned(0.003))(x)
+    with adapters_off(model):
+        gain = (model(x) - tuned).square().sum()
+    merge_lora(model, requantize=True, calibration=batches)
+    assert isinstance(model.up, nn.WeightOnlyLinear)
+    assert (model(x) - tuned).square().sum() < 0.1 * gain
+
+
+def test_calibration_that_cannot_keep_it_raises_too(x):
+    model = slightly_tuned(0.0003)
+    with pytest.raises(ValueError, match="rounding with calibration would keep"):
+        merge_lora(model, requantize=True, calibration=[paddle.randn([900, 64])])
+    assert isinstance(model.up, nn.LoRALinear)
+
+
+def test_a_merge_into_16_bit_weights_is_checked_too(x):
     add_lora(model := Tunable().to(dtype="bfloat16"))
     for layer in (model.up, model.down, model.head):
         layer.lora_b.set_value(paddle.full(layer.lora_b.shape, 1e-6).astype(layer.lora_b.dtype))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,15 +12,16 @@ from paddle.nn import Layer
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.arrays import is_finite, to_array
+from paddle_ext._runtime.arrays import Array, is_finite, to_array
 from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.models.layers import in_place, originals
 from paddle_ext.models.layers.kinds import Kind, kind_of
 from paddle_ext.models.layers.report import Report, warn
 from paddle_ext.models.layers.walk import adapted_layers, prepare_to_change
 from paddle_ext.models.lora import freezing
+from paddle_ext.models.quantization import forwards
 from paddle_ext.models.quantization.fitting import Fit, describe, fit, fit_layers
-from paddle_ext.models.quantization.forwards import listed_batches
 from paddle_ext.models.quantization.hessians import Statistics
 from paddle_ext.nn.quantized import float_dtype, quantize_weight
 
@@ -36,19 +38,29 @@ def _unmergeable_reason(layer: Layer) -> str | None:
     return None
 
 
-def _dot(first: Tensor, second: Tensor) -> float:
-    rows = np.einsum("kn,kn->k", to_array(first), to_array(second))
-    return float(rows.sum(dtype="float64"))
-
-
-def _sums(layer: Layer, merged: Tensor, inner: Callable[[Tensor, Tensor], float] = _dot) -> Any:
+def _sums(before: Array, tuned: Array, merged: Array) -> Array:
     """For the update U and the change C that merging makes: <U, U>, <C, U> and <C, C>."""
-    before = layer.folded(share=0).astype("float32")
-    update, change = (
-        layer.folded("float32") - layer.folded("float32", 0),
-        merged.astype("float32") - before,
-    )
-    return np.array([inner(update, update), inner(change, update), inner(change, change)])
+    update, change = tuned - before, merged - before
+    pairs = [(update, update), (change, update), (change, change)]
+    return np.array([np.einsum("kn,kn->k", *pair).sum(dtype="float64") for pair in pairs])
+
+
+def _in_weights(layer: Layer, merged: Tensor) -> Array:
+    weights = layer.folded(share=0), layer.folded("float32"), merged
+    return _sums(*(to_array(each).astype("float32") for each in weights))
+
+
+def _outputs(model: Layer, batch: Any, bases: dict[Layer, Layer]) -> Array:
+    """The model's float results in one row, while these adapted layers multiply as `bases` do."""
+
+    with forwards.for_inference(model), contextlib.ExitStack() as stack:
+        for layer, base in bases.items():
+            stack.enter_context(forwards.in_place_of_adapter(layer, base.dequantized))
+        results = paddle.utils.flatten(forwards.feed(model, batch))
+    is_real = forwards.real_tokens(model, batch)
+    floats = [t for t in results if isinstance(t, paddle.Tensor) and "float" in dtype_name(t)]
+    rows = (to_array(forwards.without_padding(t.reshape(t.shape or [1]), is_real)) for t in floats)
+    return np.hstack([np.zeros(0, "float32"), *(each.ravel() for each in rows)])[None]
 
 
 def _check_share(sums: Iterable[Any], how: str, advice: str) -> None:
@@ -72,20 +84,19 @@ def _rounded(layer: Layer) -> nn.QuantizedLinear:
 def _requantized(model: Layer, layers: dict[str, Layer], batches: list[Any]) -> dict[str, Fit]:
     if not batches or not layers:
         fits = {name: Fit(_rounded(layer), None, []) for name, layer in layers.items()}
-        sums = (_sums(layers[name], each.layer.dequantized()) for name, each in fits.items())
+        sums = (_in_weights(layers[name], each.layer.dequantized()) for name, each in fits.items())
         _check_share(sums, "to the base's format", "give calibration=, merge without requantize")
         return fits
-    in_outputs = {}
 
     def fitted(name: str, statistics: Statistics) -> Fit:
-        layer = layers[name]
-        found = fit(layer.folded("float32"), statistics, _rounded(layer), always=True)
-        if found.error:
-            in_outputs[name] = _sums(layer, found.layer.dequantized(), statistics.inner)
-        return found
+        return fit(layers[name].folded("float32"), statistics, _rounded(layers[name]), always=True)
 
+    # Each layer makes up for those before it, so only the model's outputs show what is kept.
     fits = fit_layers(model, layers, batches, fitted, False)
-    print("SUMS", sum(in_outputs.values()))
+    before = {layer: layer.base for layer in layers.values()}
+    after = {layer: fits[name].layer for name, layer in layers.items()}
+    sums = (_sums(*(_outputs(model, b, bases) for bases in (before, {}, after))) for b in batches)
+    _check_share(sums, "with calibration", "give more batches, merge without requantize")
     return fits
 
 
@@ -101,7 +112,7 @@ def merge_lora(
     """
     if calibration is not None and not requantize:
         raise ValueError("requantize is False; it must be True for calibration")
-    batches = [] if calibration is None else listed_batches(calibration)
+    batches = [] if calibration is None else forwards.listed_batches(calibration)
     adapted, report = adapted_layers(model), Report()
     report.skipped = {n: why for n, layer in adapted.items() if (why := _unmergeable_reason(layer))}
     layers = {name: layer for name, layer in adapted.items() if name not in report.skipped}
@@ -111,7 +122,7 @@ def merge_lora(
     packed = {n: m for n, m in layers.items() if requantize and kind_of(m.base) is Kind.QUANTIZED}
     halves = [m for n, m in layers.items() if n not in packed and "16" in float_dtype(m.base)]
     with paddle.no_grad():
-        sums = (_sums(layer, layer.folded()) for layer in halves)
+        sums = (_in_weights(layer, layer.folded()) for layer in halves)
         _check_share(sums, "to the model's 16-bit dtype", "cast the model to float32 first")
         describe(fits := _requantized(model, packed, batches), report)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -78,13 +79,10 @@ def without_padding(x: Tensor, is_real: Array | None) -> Tensor:
     return rows.index_select(to_tensor(np.flatnonzero(is_real), x.place))
 
 
-def feed(model: Layer, batch: Any) -> None:
+def feed(model: Layer, batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        model(**batch)
-    elif isinstance(batch, tuple | list):
-        model(*batch)
-    else:
-        model(batch)
+        return model(**batch)
+    return model(*batch) if isinstance(batch, tuple | list) else model(batch)
 
 
 @contextlib.contextmanager
@@ -111,20 +109,22 @@ def replacing_item(items: dict[str, Any], key: str, value: Any) -> Iterator[None
         items.update(old) if old else items.pop(key)
 
 
-def computing_with(layer: Layer, weight: Tensor) -> contextlib.AbstractContextManager[None]:
-    """A float or adapted layer multiplies by this float32 [K, N] for the while."""
-    if kind_of(layer) is Kind.LINEAR:
-        weight = (weight.t().contiguous() if is_transposed(layer) else weight).astype(
-            layer.weight.dtype
-        )
-        return replacing_item(compat.own_parameters(layer), "weight", weight)
+def in_place_of_adapter(layer: Layer, weight: Callable[[], Tensor]) -> AbstractContextManager[None]:
+    """An adapted layer multiplies by `weight()` alone for the while."""
 
     def product(x: Tensor, *_: Any, add_bias: bool = True) -> Tensor:
-        return functional.linear(
-            x, *amp.cast(dtype_name(x), weight, layer.bias if add_bias else None)
-        )
+        bias = layer.bias if add_bias else None
+        return functional.linear(x, *amp.cast(dtype_name(x), weight(), bias))
 
     return replacing_item(vars(layer), "adapted_product", product)
+
+
+def computing_with(layer: Layer, weight: Tensor) -> AbstractContextManager[None]:
+    """A float or adapted layer multiplies by this float32 [K, N] for the while."""
+    if kind_of(layer) is not Kind.LINEAR:
+        return in_place_of_adapter(layer, lambda: weight)
+    stored = weight.t().contiguous() if is_transposed(layer) else weight
+    return replacing_item(compat.own_parameters(layer), "weight", stored.astype(layer.weight.dtype))
 
 
 @contextlib.contextmanager

@@ -81,11 +81,8 @@ class Statistics:
         change = paddle.linalg.triangular_solve(root, change, transpose=True)
         return weight + change.index_select(inverse_order)
 
-    def inner(self, first: Tensor, second: Tensor) -> float:
-        """The inner product of X first and X second."""
-        return float((ops.linear_v2(self.hessian, first) * second).sum(0).astype("float64").sum())
-
     def output_error(self, quantized: Tensor, weight: Tensor) -> float:
         """|X quantized - X weight| / |X weight|"""
-        error, total = (max(self.inner(m, m), 0.0) for m in (quantized - weight, weight))
+        squares = (ops.linear_v2(self.hessian, m) * m for m in (quantized - weight, weight))
+        error, total = (max(float(each.sum(0).astype("float64").sum()), 0.0) for each in squares)
         return (error / total) ** 0.5 if total else 0.0

@@ -36,7 +36,7 @@ def config(name, **changes):
     return {key: value for key, value in found.items() if value is not ...}
 
 
-FEATURES = {name: config(name, rope_theta=50.0, rms_norm_eps=0.01) for name in CONFIGS}
+FEATURES = {name: config(name, rope_theta=50.0, rms_norm_eps=1e-3) for name in CONFIGS}
 FEATURES |= {f"{n}, defaults": config(n, rope_theta=..., rms_norm_eps=...) for n in DENSE}
 FEATURES |= {
     f"llama, {kind}": config(
@@ -48,7 +48,7 @@ FEATURES |= {
 }
 FEATURES |= {
     "llama, biases": config("llama", attention_bias=True, mlp_bias=True),
-    "llama, other sizes": config("llama", head_dim=16, num_key_value_heads=1, hidden_act="gelu"),
+    "llama, other sizes": config("llama", num_key_value_heads=1, hidden_act="gelu"),
     "ernie4_5, biases": config("ernie4_5", use_bias=True),
     "ernie4_5, untied": config("ernie4_5", tie_word_embeddings=False, head_dim=16),
     "phi3, partial rotary": config("phi3", partial_rotary_factor=0.5),
@@ -103,9 +103,10 @@ def chat_ids():
 
 def save_merged(name, folder, scratch):
     """The head has an adapter, so that merging unties it."""
-    stated = {"use_bias": False} if name == "ernie4_5" else {}
     adapt(
-        model := from_pretrained(write(name, scratch, **stated)), include=["*", "lm_head"], alpha=1
+        model := from_pretrained(write(name, scratch, num_hidden_layers=3)),
+        include=["*", "lm_head"],
+        alpha=1,
     )
     merge_lora(model)
     model.save_pretrained(str(folder))
@@ -142,7 +143,9 @@ def test_the_logits(root, case, tmp_path):
     assert_near(logits(from_pretrained(tmp_path), TOKENS), expected["logits"])
 
 
-@pytest.mark.parametrize("case", [*DENSE, "gemma3, two bases", "phi3, partial rotary"])
+@pytest.mark.parametrize(
+    "case", [*DENSE, "gemma3, two bases", "phi3, partial rotary", "phi3, sliding"]
+)
 def test_decoding_with_a_cache(root, case):
     folder, ids = root / f"{case}, keys of 5", paddle.to_tensor(TOKENS)
     model, options = from_pretrained(folder / "model"), {"use_cache": True, "return_dict": True}

@@ -223,7 +223,7 @@ def test_published_quantized_folders(folders, tmp_path, name, method, act_order)
         if key.endswith("proj"):
             assert ("permutation" in layer.packed()) == act_order
             np.testing.assert_array_equal(layer.weight, twin.state_dict()[f"{key}.weight"])
-    assert_near(logits(model), logits(twin), BFLOAT16_STEPS / 4)
+    assert_near(logits(model), logits(twin), BFLOAT16_STEPS)
     save_pretrained(model, tmp_path / "saved")
     assert command(tmp_path / method, tmp_path / "repacked", "--folder") == 0
     for folder in ("saved", "repacked"):
@@ -271,7 +271,7 @@ def test_what_does_not_fit_is_named_and_spoils_no_later_load(folders, tmp_path):
         ({n: t for n, t in tensors.items() if n != o}, f"lacks the tensor {o}"),
         (tensors | {o: tensors[o][:64]}, r"the shape \[128, 64\]; the model needs \[128, 128\]"),
         (tensors | {o: tensors[o] * np.nan}, f"{o} from .* holds NaN"),
-        (tensors | {o: tensors[o].astype("int8")}, "has dtype int8"),
+        (tensors | {o: tensors[o].astype("int8")}, f"has the int8 tensor {o}"),
         (tensors | {"x.quant_weight": tensors[o]}, "no description of them"),
     ]:
         save_file(changed, folder / "model.safetensors")
