@@ -243,19 +243,20 @@ for path in sys.argv[1:]:
 
 
 def test_hostile_files_are_refused_quickly_and_in_little_memory(tmp_path):
+    invalid = "is not a safetensors file"
     cases = [
-        ({"w": entry([1 << 40], 1 << 42)}, 0, "cut off in the tensor w"),
-        ({"w": entry([1 << 34], 1 << 36)}, 1 << 36, "cannot be read"),
-        ({"w": entry([1 << 40, 1 << 40], 4)}, 4, "has 4 bytes"),
+        ({"w": entry([1 << 40], 1 << 42)}, 0, "is cut off"),
+        ({"w": entry([1 << 34], 1 << 36)}, 1 << 36, "memory"),
+        ({"w": entry([1 << 40, 1 << 40], 4)}, 4, invalid),
         ({"w": entry([0, 1 << 40, 1 << 40], 0)}, 0, "cannot be read"),
-        ({"w": entry([-1], 4)}, 4, "valid dtype, shape and data_offsets"),
-        ({"w": entry([1] * 100, 4)}, 4, "valid dtype, shape and data_offsets"),
-        ({"w": []}, 0, "valid dtype, shape and data_offsets"),
-        ({"w": entry([1], 4, dtype="O")}, 4, "has dtype O"),
+        ({"w": entry([-1], 4)}, 4, invalid),
+        ({"w": entry([1] * 100, 4)}, 4, "cannot be read"),
+        ({"w": []}, 0, invalid),
+        ({"w": entry([1], 4, dtype="O")}, 4, invalid),
         ({"v": entry([2], 8), "w": entry([1], 8, 4)}, 8, "`w`"),
-        ({"__metadata__": {"format": 1}}, 0, "cannot be read as safetensors"),
-        (b"[" * 100_000, 0, "is not JSON"),
-        (b"\xff{", 0, "is not JSON"),
+        ({"__metadata__": {"format": 1}}, 0, invalid),
+        (b"[" * 100_000, 0, invalid),
+        (b"\xff{", 0, invalid),
         (b'{"w":[' + b"{}," * 10_000_000 + b"0]}", 0, "is too large"),
     ]
     paths = [tmp_path / str(i) for i in range(len(cases) + 2)]
@@ -265,7 +266,7 @@ def test_hostile_files_are_refused_quickly_and_in_little_memory(tmp_path):
         file.write((1 << 33).to_bytes(8, "little"))
         file.truncate(1 << 34)
     paths[-1].write_bytes(pickle.dumps({"w": np.ones(2)}))
-    messages = [*(case[2] for case in cases), "is too large", "is not a safetensors file"]
+    messages = [*(case[2] for case in cases), "is too large", invalid]
 
     command = [sys.executable, "-c", READ_UNDER_A_CAP, *paths]
     output = subprocess.check_output(command, cwd=ROOT, text=True, timeout=60)

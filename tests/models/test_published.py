@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from safetensors.numpy import save_file
-from support.models import save_shards
+from support.models import BFLOAT16_STEPS, assert_near, save_shards
 
 import paddle_ext
 from paddle_ext._runtime.arrays import to_array, to_tensor
@@ -72,10 +72,11 @@ def test_the_weights_are_those_that_the_writer_decodes(case):
         layer, weight = getattr(model, name), EXPECTED[f"{case}.{name}"]
         np.testing.assert_array_equal(layer.dequantized().numpy(), weight)
         bias = state.get(f"{name}.bias", np.zeros(1)).astype("float64")
-        for half in {to_array(layer.weight_scale).dtype.name, "bfloat16"}:
-            x = np.random.default_rng(0).normal(size=(20, len(weight))).astype(half)
-            out = to_array(layer(to_tensor(x, "cpu")))
-            assert error_in_tolerances(out, x.astype("float64") @ weight + bias) <= 1
+        half = to_array(layer.weight_scale).dtype
+        x = np.random.default_rng(0).normal(size=(20, len(weight))).astype(half)
+        exact = x.astype("float64") @ weight + bias
+        assert error_in_tolerances(to_array(layer(to_tensor(x, "cpu"))), exact) <= 1
+        assert_near(layer(to_tensor(x.astype("float32"), "cpu")), exact, BFLOAT16_STEPS)
     np.testing.assert_array_equal(
         model.head.weight.numpy(), state["head.weight"].T.astype("float32")
     )

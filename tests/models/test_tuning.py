@@ -146,11 +146,13 @@ def test_calibration_keeps_such_an_update(x):
     """The inputs have few directions, as a real model's do."""
     basis = paddle.randn([6, 64]) / 3
     batches, x = (paddle.randn([900, 6]) @ basis).split(3), paddle.randn([200, 6]) @ basis
-    tuned = (model := slightly_tuned(0.003))(x)
+    tuned = (model := slightly_tuned(0.003).up)(x)
+    with pytest.raises(ValueError, match="would keep"):
+        merge_lora(model, requantize=True)
     with adapters_off(model):
         gain = (model(x) - tuned).square().sum()
     merge_lora(model, requantize=True, calibration=batches)
-    assert isinstance(model.up, nn.WeightOnlyLinear)
+    assert isinstance(model, nn.WeightOnlyLinear)
     assert (model(x) - tuned).square().sum() < 0.1 * gain
 
 
