@@ -1,5 +1,6 @@
 """The options of the test run, and its count of random cases."""
 
+import os
 from collections import Counter
 
 import pytest
@@ -11,6 +12,22 @@ def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=30, help="examples for each Hypothesis test")
     parser.addoption("--seed", type=int, default=0, help="another value draws other examples")
     parser.addoption("--no-poison", action="store_true", help="leave new memory unwritten")
+
+
+def pytest_configure(config):
+    """Shares the cores among xdist's workers.
+
+    Our kernels keep two threads, so that their splits of the work stay tested. A thread with
+    nothing to do sleeps, and so takes no core from another worker.
+    """
+    if workers := getattr(config.option, "numprocesses", None):
+        cores = max(len(os.sched_getaffinity(0)) // workers, 1)
+        for name, value in [
+            ("PADDLE_EXT_NUM_THREADS", max(cores, 2)),
+            ("OPENBLAS_NUM_THREADS", cores),
+            ("OMP_WAIT_POLICY", "passive"),
+        ]:
+            os.environ.setdefault(name, str(value))
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,8 @@
     python tools/run.py test [pytest arguments]
 
 Packages go into a `.venv-*` folder of the checkout, never into your own environment. That folder
-uses the Paddle that is installed, and otherwise gets the CPU build.
+uses the Paddle that is installed, and otherwise gets the CPU build. The tests run in a process for
+each core; `-n 0` runs them in one.
 """
 
 from __future__ import annotations
@@ -19,7 +20,12 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-COMMANDS = {"check": ["-m", "paddle_ext", "check"], "test": ["-m", "pytest"]}
+# Each worker takes memory on a GPU, beside the tests that need most of it.
+WORKERS = min(len(os.sched_getaffinity(0)), 8) if sys.platform == "linux" else 1
+COMMANDS = {
+    "check": ["-m", "paddle_ext", "check"],
+    "test": ["-m", "pytest", f"--numprocesses={WORKERS}", "--dist=loadgroup"],
+}
 
 
 def prepare(extras: list[str]) -> Path:

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import numpy as np
 import paddle
+import pytest
 from support import FLOATS, needs_gpu, static_program
 from support.families import LARGE
 from support.family_test import (
@@ -101,6 +102,7 @@ class LargeTest(FamilyTest):
 
 
 @needs_gpu
+@pytest.mark.xdist_group("large")
 @for_each_family
 class TestLargeOnGpu(LargeTest):
     device = "gpu"
