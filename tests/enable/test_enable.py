@@ -181,7 +181,11 @@ def test_the_report_says_where_cinn_gets_around_us(monkeypatch):
     utils = paddle.jit.dy2static.utils
     if not hasattr(utils, "infer_use_cinn_backend"):
         pytest.skip("this Paddle's to_static does not default to CINN")
-    for available, setting, said in [(True, True, True), (True, False, False), (False, True, False)]:
+    for available, setting, said in [
+        (True, True, True),
+        (True, False, False),
+        (False, True, False),
+    ]:
         monkeypatch.setattr(utils, "cinn_is_available", lambda available=available: available)
         with paddle.utils.environments.EnvironmentVariableGuard(
             utils.ENV_ENABLE_CINN_IN_DY2ST, setting
@@ -272,6 +276,13 @@ def test_run_keeps_a_scripts_arguments_flags_and_status(tmp_path, first, last, s
     assert (done.returncode, done.stdout.splitlines()[-1]) == (status, "['--', '--help', 'run'] 2")
     assert counts_in(done.stderr) == {"layer_norm": 1, "layer_norm_grad": 1}
     assert ("ValueError: its own" in done.stderr) == (status == 1)
+
+
+def test_under_run_an_exit_handler_can_pickle_the_scripts_classes(tmp_path):
+    first = "import atexit, pickle\nclass Own: pass"
+    last = "atexit.register(lambda: print(type(pickle.loads(pickle.dumps(Own()))).__name__))"
+    done = execute(*RUN, training_script(tmp_path, first, last))
+    assert done.stdout.splitlines()[-1] == "Own", done.stderr
 
 
 def test_run_names_a_missing_script(tmp_path):
