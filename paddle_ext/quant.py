@@ -72,7 +72,8 @@ def convert_arch70(x: Tensor, algo: str = "weight_only_int8") -> Tensor:
     return _CONVERT((x,), (algo,))[0]
 
 
-def _encode(weight: Tensor, quant_method: str, importance: Tensor | None) -> _Packed:
+def zip_unchecked(weight: Tensor, quant_method: str, importance: Tensor | None) -> _Packed:
+    """`winx_zip` without the wait for its check of NaN and Inf."""
     if not isinstance(quant_method, str) or quant_method not in _ZIP:
         raise ValueError(
             f"winx_zip: quant_method is {quant_method!r}; it must be {' or '.join(map(repr, _ZIP))}"
@@ -105,7 +106,7 @@ def winx_zip(weight: Tensor, quant_method: str, *, importance: Tensor | None = N
     weighs each row's squared error; the mean square of that input feature is a good choice. NaN and
     Inf raise; in a static graph, which cannot, they give their column a NaN `super_scale`.
     """
-    packed = _encode(weight, quant_method, importance)
+    packed = zip_unchecked(weight, quant_method, importance)
     if paddle.in_dynamic_mode():
         _refuse_nan_scales(packed[-1], importance)
     return packed

@@ -30,7 +30,9 @@ def thresholds(source: Path) -> set[int]:
     comparisons = re.findall(r"__CUDA_ARCH__ *([<>=!]+) *(\d+)0", text)
     if any(operator != ">=" for operator, _ in comparisons):
         raise ValueError(f"{source} must compare __CUDA_ARCH__ only by >=")
-    return {int(arch) for _, arch in comparisons} | ({89} if includes(source, "cuda_fp8") else set())
+    return {int(arch) for _, arch in comparisons} | (
+        {89} if includes(source, "cuda_fp8") else set()
+    )
 
 
 def variants(source: Path) -> list[list[int]]:

@@ -18,7 +18,7 @@ from paddle_ext.formats.two_bit import Packed
 Rng = np.random.Generator
 
 # Roughly how many times its scale a format's random weight is.
-_SPANS: dict[Format, int] = {INT8: 256, INT4: 16, INT2: 100, INT25: 1000}
+_SPANS = {INT8.algo: 256, INT4.algo: 16, INT2.algo: 100, INT25.algo: 1000}
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,7 @@ def packed_weight(
     """Random codes for each of a format's tensors. The weights come out at about `size`."""
     inputs: dict[str, Input | None] = dict.fromkeys(kind.tensors._fields)
     for name, (shape, held_as) in replace(kind, group_size=group_size).layout(k, n, dtype).items():
-        shape, scale = [*stack, *shape], size / _SPANS[kind]
+        shape, scale = [*stack, *shape], size / _SPANS[kind.algo]
         if "int" in held_as:
             inputs[name] = Codes(shape, held_as)
         elif name != kind.scale:  # int2's map from bytes to codes.

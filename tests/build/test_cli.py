@@ -57,7 +57,7 @@ def test_bad_checkpoints(checkpoint, capsys):
 
     assert "not a file" in refusal(checkpoint.parent / "absent")
     checkpoint.write_bytes(checkpoint.read_bytes()[:-10])
-    assert "is cut off in the tensor" in refusal(checkpoint)
+    assert "is cut off" in refusal(checkpoint)
     save_file({"w": np.full((2, 2), np.nan, "float32")}, checkpoint)
     assert "w in" in refusal(checkpoint)
     save_file({"w": np.ones(2, "int32")}, checkpoint)

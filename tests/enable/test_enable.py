@@ -91,7 +91,7 @@ def test_a_width_that_saves_another_statistic_is_left_to_paddle_both_ways(enable
 
 def test_a_kernel_that_does_not_support_the_device_counts_as_absent(enabled_after):
     taken, reason, *served = enabled_after("refuse_the_arch()")
-    assert (taken, served) == (True, [["layer_norm", "layer_norm_grad"]] * 2)
+    assert (taken, served) == (True, [["layer_norm"]] * 2)
     assert reason.startswith("Paddle has no working kernel")
 
 

@@ -30,6 +30,11 @@ def relative_error(result, exact):
     return np.linalg.norm(to_array(result).astype("float64") - exact) / np.linalg.norm(exact)
 
 
+@traceable
+def int4_layer(x, codes, scales):
+    return INT4.linear(x, INT4.tensors(codes, scales), None, (K, N))
+
+
 @also_on_gpu
 @also_as_sm80
 class TestRange(OpTest):
@@ -114,9 +119,8 @@ class TestRange(OpTest):
             self.assertEqual(to_array(hidden).dtype, half)
 
     def test_every_mode(self):
-        @traceable
         def layer(x, codes, scales):
-            return INT4.linear(x, INT4.tensors(codes, scales), None, (K, N))
+            return int4_layer(x, codes, scales)
 
         stored, rounded = self.packed(INT4)
         x, dy = self.normal((40, K), spread=1e5), self.normal((40, N), spread=1e-8)

@@ -67,7 +67,9 @@ class Zip(Family):
         return {"weight": Normal((self.k, self.n), self.dtype), "importance": importance}
 
     def run(self, weight: Tensor, importance: Tensor) -> list[Tensor]:
-        return [self.ops.winx_unzip(*quant._encode(weight, self.method, importance), self.method)]
+        return [
+            self.ops.winx_unzip(*quant.zip_unchecked(weight, self.method, importance), self.method)
+        ]
 
     def exact(self, weight: Array, importance: Array) -> list[Array]:
         peaks = np.abs(weight.astype("float64")).max(-2, keepdims=True, initial=0)
