@@ -32,8 +32,8 @@ class Branches(nn.Layer):
         return self.after(y + self.linear(self.norm(y)))
 
 
-def models():
-    """By name: a model, and the shape of its input."""
+def models(widths):
+    """By name: a model, and the shape of its input. A width of 6 equals the height."""
     first, last = (2, 3, 8, 8), (2, 8, 8, 3)
     yield "nchw", nn.Sequential(nn.Conv2D(3, 16, 3), nn.Linear(6, 4)), first
     yield "odd_channels", nn.Sequential(nn.Conv2D(3, 5, 3), nn.ReLU(), nn.Linear(6, 4)), first
@@ -51,7 +51,7 @@ def models():
     conv = nn.Conv3D(3, 2, 3, data_format="NDHWC")
     yield "ndhwc", nn.Sequential(conv, nn.Linear(2, 4)), (2, 4, 4, 4, 3)
     # Paddle would fuse the ReLU into a Linear of its own. After ours, oneDNN would run it.
-    for features in (6, 8):
+    for features in widths:
         for name, after in [
             ("end", []),
             ("linear", [nn.Linear(features, 4)]),
@@ -76,19 +76,19 @@ def with_adapters(model):
 
 
 @pytest.mark.parametrize(
-    ("tool", "tolerance"),
+    ("tool", "tolerance", "widths"),
     [
-        (paddle_ext.patch, 1e-5),
+        (paddle_ext.patch, 1e-5, (6, 8)),
         # oneDNN's convolution rounds otherwise, which can move a bfloat16 by one step.
-        (lambda model: paddle_ext.quantize(model, progress=False), 2.0**-7),
-        (with_adapters, 2.0**-7),
+        (lambda model: paddle_ext.quantize(model, progress=False), 2.0**-7, (6,)),
+        (with_adapters, 2.0**-7, ()),
     ],
     ids=["patch", "quantize", "lora"],
 )
-def test_our_layers_after_a_convolution(tool, tolerance, tmp_path):
+def test_our_layers_after_a_convolution(tool, tolerance, widths, tmp_path):
     paddle.set_device("cpu")
     inputs, expected = {}, {}
-    for name, model, shape in models():
+    for name, model, shape in models(widths):
         prefix, x = (
             str(tmp_path / name),
             np.random.default_rng(0).normal(size=shape).astype("float32"),

@@ -24,25 +24,27 @@ class RuntimeTest(FamilyTest):
     def on_device(self, arrays):
         return {name: self.tensor(array) for name, array in arrays.items()}
 
-    def assert_results_of(self, case, arrays, results):
+    def assert_results_of(self, case, arrays, *runs):
         with self.subTest(case=case):
-            self.assert_all_same_bits(results, self.run_case(case, arrays))
+            expected = self.run_case(case, arrays)
+            for results in runs:
+                self.assert_all_same_bits(results, expected)
 
 
 @also_on_gpu
 class TestViews(RuntimeTest):
-    def check_layout(self, layout):
+    def check_layouts(self, *layouts):
         for case in VARIANTS:
             arrays = case.inputs(self.rng)
-            self.assert_results_of(case, arrays, self.run_case(case, arrays, layout))
+            runs = [self.run_case(case, arrays, layout) for layout in layouts]
+            self.assert_results_of(case, arrays, *runs)
 
     def test_strided_views(self):
         self.need_builtins()
-        self.check_layout(self.strided)
-        self.check_layout(self.transposed)
+        self.check_layouts(self.strided, self.transposed)
 
     def test_tensors_that_start_inside_a_vector(self):
-        self.check_layout(self.shifted)
+        self.check_layouts(self.shifted)
 
     def test_broadcast_views(self):
         self.need_strided_views()
@@ -90,8 +92,7 @@ class TestRepeats(RuntimeTest):
                 inputs = [case.inputs(self.rng) for _ in range(2)]
                 runs = list(pool.map(repeat, [case] * 2, [self.on_device(a) for a in inputs]))
                 for arrays, results in zip(inputs, runs, strict=True):
-                    for result in results:
-                        self.assert_results_of(case, arrays, result)
+                    self.assert_results_of(case, arrays, *results)
 
 
 class _MallocInfo(ctypes.Structure):

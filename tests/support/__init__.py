@@ -88,7 +88,7 @@ class OpTest(unittest.TestCase):
         return [self.tensor(array, trainable) for array in arrays]
 
     def assert_close(self, result, exact, dtype=None):
-        result, exact = to_array(result), to_array(exact).astype(np.float64)
+        result, exact = to_array(result), np.asarray(to_array(exact), np.float64)
         self.assertEqual(result.shape, exact.shape)
         if dtype:
             self.assertEqual(result.dtype, np.dtype(dtype))
@@ -106,7 +106,8 @@ class OpTest(unittest.TestCase):
         result, expected = to_array(result), to_array(expected)
         self.assertEqual((result.shape, result.dtype), (expected.shape, expected.dtype))
         bits = f"u{result.itemsize}"
-        np.testing.assert_array_equal(result.view(bits), expected.view(bits))
+        if not np.array_equal(result.view(bits), expected.view(bits)):  # This is far quicker.
+            np.testing.assert_array_equal(result.view(bits), expected.view(bits))
 
     def assert_refused(self, pattern, function, *args, **kwargs):
         with self.assertRaisesRegex((ValueError, TypeError), pattern):
