@@ -2,10 +2,15 @@
 
 import os
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 CASES, KERNELS = Counter(), Counter()
+
+# Paddle's MKL uses AVX2 on AMD's CPUs only if told to, and is then four times as fast.
+if {"AuthenticAMD", "avx2"} <= set(Path("/proc/cpuinfo").read_text().split()):
+    os.environ.setdefault("MKL_DEBUG_CPU_TYPE", "5")
 
 
 def pytest_addoption(parser):
