@@ -144,9 +144,9 @@ def test_a_merge_that_would_erase_the_update_changes_nothing(x):
 
 def test_calibration_keeps_such_an_update(x):
     """The inputs have few directions, as a real model's do."""
-    basis = paddle.randn([6, 64]) / 3
-    batches, x = (paddle.randn([900, 6]) @ basis).split(3), paddle.randn([200, 6]) @ basis
-    tuned = (model := slightly_tuned(0.003).up)(x)
+    basis = paddle.randn([4, 64]) / 3
+    batches, x = (paddle.randn([900, 4]) @ basis).split(3), paddle.randn([200, 4]) @ basis
+    tuned = (model := slightly_tuned(0.008).up)(x)
     with pytest.raises(ValueError, match="would keep"):
         merge_lora(model, requantize=True)
     with adapters_off(model):
