@@ -1,5 +1,6 @@
 """Autograd, paddle.static and to_static reach the same kernels, whatever is frozen or absent."""
 
+import gc
 import itertools
 
 import numpy as np
@@ -14,6 +15,7 @@ from support import (
     subsets,
 )
 
+import paddle_ext
 from paddle_ext import functional, ops, quant
 from paddle_ext.check import reference, samples
 
@@ -250,3 +252,14 @@ def called_weight_only_grad(x, weight, dy):
 def called_rank_attention_grad(x, table, param, dy):
     input_help, _, ins_rank = ops.rank_attention(x, table, param)
     return ops.rank_attention_grad(x, table, param, input_help, ins_rank, dy)
+
+
+def test_a_tool_finds_a_traced_program_after_gc_freeze():
+    paddle.set_device("cpu")
+    model, x = paddle.nn.Sequential(paddle.nn.Linear(64, 16)), paddle.randn([2, 64])
+    traced = to_static(lambda x: model(x))
+    before = traced(x).numpy()
+    gc.freeze()
+    paddle_ext.quantize(model, "weight_only_int4", progress=False)
+    np.testing.assert_array_equal(traced(x).numpy(), model(x).numpy())
+    assert not np.array_equal(traced(x).numpy(), before)

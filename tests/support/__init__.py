@@ -1,11 +1,14 @@
 """What the tests share: one class for each place, comparisons, and Paddle's three modes."""
 
 import contextlib
+import gc
+import importlib
 import itertools
 import sys
 import unittest
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import numpy as np
@@ -28,6 +31,13 @@ import paddle, paddle_ext
 x = paddle.to_tensor([[1.0, 2.0]], place=paddle.CPUPlace())
 print(paddle_ext.ops.linear_v2(x, x, None, True).numpy().item(), paddle_ext.library_path())
 """
+
+# Full garbage collections would take most of the time of the tests that trace, and SOT asks for one
+# after each function that it translates. What it leaves behind is in the youngest generation.
+gc.set_threshold(50_000)
+if PADDLE_3:
+    _sot = importlib.import_module("paddle.jit.sot.opcode_translator.executor.executor_cache")
+    _sot.gc = SimpleNamespace(collect=lambda: gc.collect(0))
 
 needs_gpu = unittest.skipUnless(HAS_GPU, "needs a GPU")
 

@@ -73,7 +73,9 @@ class Layer:
         error = ((self.dense - original).square().mean() / original.var()).item()
         return Case(
             f"{_label([self.k, self.n], self.method)}, error {error:.4f}",
-            lambda: [ops.winx_unzip(*quant.zip_unchecked(self.weight, self.method, None), self.method)],
+            lambda: [
+                ops.winx_unzip(*quant.zip_unchecked(self.weight, self.method, None), self.method)
+            ],
             lambda: [self.dense],
             kernel_of("winx_zip_int2", weight=self.weight),
             floor=self.dense.neg,

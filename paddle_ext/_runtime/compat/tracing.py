@@ -83,10 +83,14 @@ def forget_traced_programs(tensors: Iterable[Tensor]) -> None:
     """Makes `to_static` trace again wherever it has cached a program that reads these tensors.
 
     Such a program may belong to a function or to a parent that the model knows nothing of, so we
-    look through all objects. SOT's cache is one for the process, and is emptied whole.
+    ask the garbage collector. SOT's cache is one for the process, and is emptied whole.
     """
     ids = set(map(id, tensors))
-    for function in filter(_is_static_function, gc.get_objects()):
+    classes = [program_translator.StaticFunction]
+    for cls in classes:
+        classes += cls.__subclasses__()
+    gc.unfreeze()  # `gc.freeze` hides objects from the search.
+    for function in filter(_is_static_function, gc.get_referrers(*classes)):
         read = [program.parameters for program in function._program_cache.concrete_programs()]
         if not ids.isdisjoint(map(id, paddle.utils.flatten(read))):
             function._program_cache = program_translator.ProgramCache()
