@@ -13,6 +13,7 @@ from support import (
     forward_weight,
     static_program,
     subsets,
+    to_static,
 )
 
 import paddle_ext
