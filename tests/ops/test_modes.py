@@ -258,7 +258,11 @@ def called_rank_attention_grad(x, table, param, dy):
 def test_a_tool_finds_a_traced_program_after_gc_freeze():
     paddle.set_device("cpu")
     model, x = paddle.nn.Sequential(paddle.nn.Linear(64, 16)), paddle.randn([2, 64])
-    traced = to_static(lambda x: model(x))
+
+    @to_static
+    def traced(x):
+        return model(x)
+
     before = traced(x).numpy()
     gc.freeze()
     paddle_ext.quantize(model, "weight_only_int4", progress=False)
