@@ -21,7 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 # Each worker takes memory on a GPU, beside the tests that need most of it.
-WORKERS = min(len(os.sched_getaffinity(0)), 8) if sys.platform == "linux" else 1
+WORKERS = min(len(os.sched_getaffinity(0)), 12) if sys.platform == "linux" else 1
 COMMANDS = {
     "check": ["-m", "paddle_ext", "check"],
     "test": ["-m", "pytest", f"--numprocesses={WORKERS}", "--dist=loadgroup"],

@@ -17,6 +17,7 @@ from support import (
     OpTest,
     also_on_gpu,
     forward_weight,
+    skipping_without_gpu_kernel,
     static_program,
     subsets,
     to_static,
@@ -447,6 +448,7 @@ class TestRankAttention(BuiltinTest):
         results = [tensor.tolist() for tensor in (out, helper, ranks, param.grad)]
         self.assertEqual(results, [[[20]], [[1, 0], [0, 0]], [[1], [-1]], [[1], [0], [0], [0]]])
 
+    @skipping_without_gpu_kernel()
     def test_the_static_layer_makes_and_trains_its_parameter(self):
         self.need_builtins()
         x, table, param, dy = self.arrays("float32")
@@ -478,13 +480,16 @@ class TestRankAttention(BuiltinTest):
 
 @also_on_gpu
 class TestModels(BuiltinTest):
+    @skipping_without_gpu_kernel()
     def test_an_unchanged_transformer_trains_as_it_did(self):
         self.need_builtins()
         x, target = self.tensors(self.normal((2, 6, 32)), self.normal((2, 6, 32)))
 
         def losses(wrap):
-            paddle.seed(0)
             model = paddle.nn.TransformerEncoderLayer(32, 4, 64, dropout=0.0)
+            rng = np.random.default_rng(0)
+            for weight in (each for each in model.parameters() if each.ndim == 2):
+                weight.set_value(rng.normal(0, 0.15, weight.shape).astype("float32"))
             optimizer, forward = paddle.optimizer.SGD(0.5, model.parameters()), wrap(model)
             for _ in range(4):
                 loss = F.mse_loss(forward(x), target)

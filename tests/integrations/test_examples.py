@@ -8,16 +8,16 @@ import sys
 
 import numpy as np
 import pytest
-from support import ROOT
-
-from paddle_ext._runtime.compat import builtins_work_on_gpu
+from support import HAS_GPU, ROOT
 
 TEXT = "Première ligne.\n第二行。\nทดสอบ 🙂\n"
 
 
 def where_paddle_runs():
     """An environment that hides a GPU for which Paddle has no code."""
-    return os.environ | ({} if builtins_work_on_gpu() else {"CUDA_VISIBLE_DEVICES": ""})
+    trial = "from paddle_ext._runtime import compat; exit(not compat.builtins_work_on_gpu())"
+    works = HAS_GPU and not subprocess.run([sys.executable, "-c", trial], cwd=ROOT).returncode
+    return os.environ | ({} if works else {"CUDA_VISIBLE_DEVICES": ""})
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 import pytest
 from safetensors.numpy import save_file
-from support import ROOT, OpTest, also_on_gpu, to_static
+from support import ROOT, OpTest, also_on_gpu, skipping_without_gpu_kernel, to_static
 
 from paddle_ext import fastdeploy, nn, ops
 from paddle_ext.check import reference, samples
@@ -110,6 +110,7 @@ class TestMoELayer(OpTest):
             out = self.layer(rank=rank, world_size=3)(self.tensor(self.x))
             self.assert_layer(out, inner=inner)
 
+    @skipping_without_gpu_kernel()
     def test_to_static_with_unknown_sizes_and_a_cast_of_the_layer(self):
         self.need_builtins()
         layer = self.layer(False).to(dtype="bfloat16")

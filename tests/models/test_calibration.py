@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import paddle
 from paddle import nn
-from support import OpTest, also_on_gpu, forced_amp, to_static
+from support import OpTest, also_on_gpu, forced_amp, skipping_without_gpu_kernel, to_static
 
 import paddle_ext
 from paddle_ext._runtime import compat
@@ -224,6 +224,7 @@ class TestModels(CalibrationTest):
             calibrate(nn.Sequential(Block(), Block(), Block()), [self.inputs(100)])
         self.assertEqual(counts, [1] * 6)  # `gate` and `up` share theirs.
 
+    @skipping_without_gpu_kernel()
     def test_after_to_static_patch_or_add_lora(self):
         x = self.inputs(400)
         for prepare in (to_static, paddle_ext.patch, paddle_ext.add_lora):

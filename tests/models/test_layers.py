@@ -9,7 +9,16 @@ import ml_dtypes
 import numpy as np
 import paddle
 from paddle.amp.auto_cast import amp_initialize
-from support import HALVES, MODES, OpTest, also_on_gpu, forced_amp, static_program, to_static
+from support import (
+    HALVES,
+    MODES,
+    OpTest,
+    also_on_gpu,
+    forced_amp,
+    skipping_without_gpu_kernel,
+    static_program,
+    to_static,
+)
 from support.predictor import serve
 
 from paddle_ext import functional, nn
@@ -200,6 +209,7 @@ class TestLayers(OpTest):
             results = self.run_program(program, feed, [result, *found])
         self.assert_all_same_bits(results, [out, *grads])
 
+    @skipping_without_gpu_kernel()
     def test_static_training(self):
         self.need_builtins()  # For the loss and the optimizer.
         model, table = self.build(Ranker), samples.page_views(self.rng, ROWS, 3, [2, 3])

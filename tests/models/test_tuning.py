@@ -124,13 +124,18 @@ def test_an_adapter_with_nan_stops_requantizing_before_any_change(x):
     assert isinstance(model.up, nn.LoRALinear)
 
 
+def normal(shape):
+    """The same on every Paddle."""
+    return paddle.to_tensor(np.random.default_rng(shape).normal(size=shape), "float32")
+
+
 def slightly_tuned(size):
     """The update of each weight is about `size`, and int4's levels are 0.07 apart."""
     quantize(model := Tunable(), "weight_only_int4", 64)
     add_lora(model, 1)
     for layer in (model.up, model.down, model.head):
-        layer.lora_a.set_value(paddle.randn(layer.lora_a.shape))
-        layer.lora_b.set_value(paddle.randn(layer.lora_b.shape) * size / layer.scaling)
+        layer.lora_a.set_value(normal(layer.lora_a.shape))
+        layer.lora_b.set_value(normal(layer.lora_b.shape) * size / layer.scaling)
     return model
 
 
@@ -144,8 +149,8 @@ def test_a_merge_that_would_erase_the_update_changes_nothing(x):
 
 def test_calibration_keeps_such_an_update(x):
     """The inputs have few directions, as a real model's do."""
-    basis = paddle.randn([4, 64]) / 3
-    batches, x = (paddle.randn([900, 4]) @ basis).split(3), paddle.randn([200, 4]) @ basis
+    basis = normal([4, 64]) / 3
+    batches, x = (normal([900, 4]) @ basis).split(3), normal([200, 4]) @ basis
     tuned = (model := slightly_tuned(0.008).up)(x)
     with pytest.raises(ValueError, match="would keep"):
         merge_lora(model, requantize=True)
@@ -159,7 +164,7 @@ def test_calibration_keeps_such_an_update(x):
 def test_calibration_that_cannot_keep_it_raises_too(x):
     model = slightly_tuned(0.0003)
     with pytest.raises(ValueError, match="rounding with calibration would keep"):
-        merge_lora(model, requantize=True, calibration=[paddle.randn([900, 64])])
+        merge_lora(model, requantize=True, calibration=[normal([900, 64])])
     assert isinstance(model.up, nn.LoRALinear)
 
 

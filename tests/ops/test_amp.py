@@ -1,4 +1,5 @@
 import itertools
+from unittest import mock
 
 import numpy as np
 import paddle
@@ -46,7 +47,7 @@ class TestAmp(OpTest):
     def test_a_weight_on_fp16_scales_has_the_range_of_bf16_amp(self):
         packed, scale = quant.weight_quantize(self.tensor(self.normal((64, 16), "float16")))
         weight = reference.weight_dequantize(
-            to_array(packed), to_array(scale).astype("bfloat16"), 8
+            to_array(packed), to_array(scale.astype("bfloat16")), 8
         )
         for level, dtype in itertools.product(("O1", "O2"), ("bfloat16", "float32")):
             x = self.normal((20, 64), "bfloat16", spread=1e5)
@@ -68,6 +69,10 @@ class TestLossScalerOnGpu(OpTest):
     def setUp(self):
         super().setUp()
         self.need_builtins()
+        # Paddle 2.6's scaler calls float() on a vector of one element, which NumPy 2.5 refuses.
+        patcher = mock.patch.object(paddle.Tensor, "__float__", lambda x: x.numpy().item())
+        patcher.start()
+        self.addCleanup(patcher.stop)
         self.x, self.target = self.tensors(self.normal((32, 64)), self.normal((32, 64)))
         self.arrays = [np.ones(64, "float32"), self.normal((64, 64), spread=0.1), self.normal(64)]
         self.packed = quant.weight_quantize(self.tensor(self.normal((64, 64), "float16", 0, 0.1)))

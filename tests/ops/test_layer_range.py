@@ -135,10 +135,10 @@ class TestRange(OpTest):
         gate = self.tensor(self.normal((K, 3), spread=1e-6))
         for kind, dtype in itertools.product((INT4, INT8, INT2), ("bfloat16", "float32")):
             stored = fastdeploy.encode_experts(*self.tensors(*floats), algo=kind.algo)
-            scales = [to_array(getattr(w, kind.scale)) for w in stored[:2]]
-            self.assertEqual([each.dtype for each in scales], ["float16"] * 2)
+            scales = [getattr(weight, kind.scale) for weight in stored[:2]]
+            self.assertEqual([each.dtype for each in scales], [paddle.float16] * 2)
             up_gate, down = (
-                weight._replace(**{kind.scale: self.tensor(each.astype("bfloat16"))})
+                weight._replace(**{kind.scale: each.astype("bfloat16")})
                 for weight, each in zip(stored[:2], scales, strict=True)
             )
             x = self.tensor(self.normal((9, K), dtype, 0, 1e5))

@@ -47,6 +47,8 @@ def within_quota(count):
     ],
 )
 def test_the_users_omp_num_threads_counts_and_paddles_does_not(settings, script, expected):
+    if script.startswith(LOADS_LIBGOMP) and "CUSTOM_DEVICE_ROOT" not in os.environ:
+        pytest.skip("a Paddle outside site-packages leaves no sign of who set the variable")
     script += "\nimport paddle_ext; print(paddle_ext.build_info()['threads'])"
     assert last_number(script, settings) == within_quota(expected)
 

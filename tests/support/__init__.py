@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import itertools
+import re
 import sys
 import unittest
 from collections import Counter
@@ -40,6 +41,17 @@ if PADDLE_3:
     _sot.gc = SimpleNamespace(collect=lambda: gc.collect(0))
 
 needs_gpu = unittest.skipUnless(HAS_GPU, "needs a GPU")
+
+
+@contextlib.contextmanager
+def skipping_without_gpu_kernel():
+    """For a static graph of Paddle's own ops, where only some of those have a GPU kernel."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not (found := re.search(r"kernel \((\w+)\) with key \(GPU.* is not found", str(error))):
+            raise
+        raise unittest.SkipTest(f"this Paddle has no GPU kernel for {found[1]}") from None
 
 
 class OpTest(unittest.TestCase):

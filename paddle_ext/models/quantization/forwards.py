@@ -35,7 +35,7 @@ def _copied(batch: Any) -> Any:
 
     def copy(value: Any) -> Any:
         if isinstance(value, paddle.Tensor):
-            return value.detach().clone()
+            return value.detach().clone() if value.size else value
         return value.copy() if isinstance(value, np.ndarray) else value
 
     return paddle.utils.map_structure(copy, dict(batch) if isinstance(batch, Mapping) else batch)
