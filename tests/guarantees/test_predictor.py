@@ -143,8 +143,8 @@ predictor.run()
 
 
 def test_our_op_raises_where_onednn_could_not_be_turned_off(tmp_path):
-    if not onednn_works():
-        pytest.skip("this Paddle has no oneDNN")
+    if not PADDLE_3 or not onednn_works():
+        pytest.skip("this Paddle gives a custom op no tensor in oneDNN's layout")
     files = exported(tmp_path / "model", "NHWC", paddle_ext.patch)
     command = [sys.executable, "-c", OUT_OF_REACH, *files]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

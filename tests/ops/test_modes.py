@@ -258,11 +258,7 @@ def called_rank_attention_grad(x, table, param, dy):
 def test_a_tool_finds_a_traced_program_after_gc_freeze():
     paddle.set_device("cpu")
     model, x = paddle.nn.Sequential(paddle.nn.Linear(64, 16)), paddle.randn([2, 64])
-
-    @to_static
-    def traced(x):
-        return model(x)
-
+    traced = to_static(paddle.nn.Sequential(model))
     before = traced(x).numpy()
     gc.freeze()
     paddle_ext.quantize(model, "weight_only_int4", progress=False)
