@@ -25,14 +25,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, or UTF-16 with a byte-order mark. Any line end becomes a newline."""
-    is_utf16 = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
     try:
-        return path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+        return path.read_text("utf-8-sig")
     except UnicodeError as error:
-        raise ValueError(
-            f"{path} must be UTF-8, or UTF-16 with a byte-order mark ({error})"
-        ) from None
+        raise ValueError(f"{path} must be UTF-8 ({error})") from None
 
 
 def load(name: str, choice: str) -> Layer:

@@ -26,15 +26,16 @@ def finetune_lm(monkeypatch):
     return importlib.import_module("finetune_lm")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_text_reads_the_same_however_it_is_saved(finetune_lm, tmp_path, encoding, newline):
     (tmp_path / "text").write_text(TEXT, encoding, newline=newline)
     assert finetune_lm.read_text(tmp_path / "text") == TEXT
 
 
-def test_a_text_in_another_encoding_is_refused(finetune_lm, tmp_path):
-    (tmp_path / "text").write_text("Première", "latin-1")
+@pytest.mark.parametrize("encoding", ["latin-1", "utf-16"])
+def test_a_text_in_another_encoding_is_refused(finetune_lm, tmp_path, encoding):
+    (tmp_path / "text").write_text("Première", encoding)
     with pytest.raises(SystemExit, match="text must be UTF-8"):
         finetune_lm.main([str(tmp_path / "text")])
 

@@ -11,6 +11,7 @@ import paddle
 import pytest
 from safetensors.numpy import save_file
 from support.models import BFLOAT16_STEPS, assert_near, save_shards
+from support.release_data import Published
 
 import paddle_ext
 from paddle_ext._runtime.arrays import to_array, to_tensor
@@ -25,20 +26,10 @@ GPTQ, AWQ, COMPRESSED = "gptq_4bit_symmetric", "awq_4bit", "compressed_4bit"
 ACT_ORDER = "gptq_4bit_act_order"
 
 
-class Model(paddle.nn.Layer):
-    def __init__(self, width):
-        super().__init__()
-        self.up = paddle.nn.Linear(width, 32)
-        self.down, self.head = (paddle.nn.Linear(32, 32, bias_attr=False) for _ in range(2))
-
-    def forward(self, x):
-        return self.head(self.down(self.up(x)))
-
-
 def loaded(case, path=None):
     paddle.set_device("cpu")
     with paddle.LazyGuard():
-        model = Model(len(EXPECTED.get(f"{case}.up", range(64))))
+        model = Published(len(EXPECTED.get(f"{case}.up", range(64))))
     paddle_ext.load_quantized(model, path or DATA / case)
     return model
 
@@ -213,7 +204,7 @@ def group(**changes):
 )
 def test_refusals(case, config, tensors, message, tmp_path, capsys):
     folder = changed(case, tmp_path, config, tensors)
-    model = Model(len(EXPECTED.get(f"{case}.up", range(256))) if case == ACT_ORDER else 256)
+    model = Published(len(EXPECTED.get(f"{case}.up", range(256))) if case == ACT_ORDER else 256)
     with pytest.raises(ValueError, match=message):
         paddle_ext.load_quantized(model, folder)
     assert type(model.up) is type(model.down) is paddle.nn.Linear
@@ -232,7 +223,10 @@ def test_the_command_does_not_quantize_again(tmp_path, capsys):
 
 
 def test_quantizing_with_zero_points_writes_version_2(tmp_path):
-    model, options = Model(256), {"algo": "weight_only_int4", "group_size": 64, "zero_point": True}
+    model, options = (
+        Published(256),
+        {"algo": "weight_only_int4", "group_size": 64, "zero_point": True},
+    )
     save_file({k: t.numpy() for k, t in model.state_dict().items()}, tmp_path / "float")
     paddle_ext.models.quantize_checkpoint(tmp_path / "float", tmp_path / "out", **options)
     report = paddle_ext.quantize(model, **options, progress=False)
