@@ -33,9 +33,8 @@ x = paddle.to_tensor([[1.0, 2.0]], place=paddle.CPUPlace())
 print(paddle_ext.ops.linear_v2(x, x, None, True).numpy().item(), paddle_ext.library_path())
 """
 
-# Full garbage collections would take most of the time of the tests that trace, and SOT asks for one
-# after each function that it translates. What it leaves behind is in the youngest generation.
-gc.set_threshold(50_000)
+# SOT asks for a full garbage collection after each function that it translates, which would take
+# most of the time of the tests that trace.
 if PADDLE_3:
     _sot = importlib.import_module("paddle.jit.sot.opcode_translator.executor.executor_cache")
     _sot.gc = SimpleNamespace(collect=lambda: gc.collect(0))
