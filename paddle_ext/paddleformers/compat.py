@@ -36,12 +36,17 @@ def loading_rules(model: Layer) -> list[str] | None:
 def correct_saving_rules(model: Layer) -> Iterator[None]:
     """For the model's own `save_pretrained`."""
 
-    def rules(config: Any) -> dict[str, Any]:
+    def corrected(config: Any) -> dict[str, Any]:
         found = type(model)._gen_inv_aoa_config(config)
-        return found | {"aoa_statements": _corrected(found["aoa_statements"], config)}
+        rules = _corrected(found["aoa_statements"], config)
+        if config.get("mlp_bias"):  # Paddle loses a split's result unless a later rule names it.
+            fused = [name for name in model.state_dict() if name.endswith(".up_gate_proj.bias")]
+            parts = [name.replace("up_gate", part) for name in fused for part in ("gate", "up")]
+            rules += [f"{name} -> {name}" for name in parts]
+        return found | {"aoa_statements": rules}
 
     if hasattr(model, "_gen_inv_aoa_config"):
-        model._gen_inv_aoa_config = rules
+        model._gen_inv_aoa_config = corrected
     try:
         yield
     finally:

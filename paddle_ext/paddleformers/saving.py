@@ -5,17 +5,19 @@ from __future__ import annotations
 import copy
 import functools
 import json
+import math
 import sys
 import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import paddle
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.dispatch import dtype_name
-from paddle_ext.checkpoint import PathLike
+from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.atomic import replacing
 from paddle_ext.models.io.writing import Contents, Folder, foreign_weights
@@ -92,12 +94,26 @@ def save_pretrained(model: Layer, folder: PathLike) -> None:
     model_folder(Path(folder), _configs(model), False).write(weights_of(model))
 
 
+def _check_whole(model: Layer, folder: Path) -> None:
+    """Their rules for a model's class can pass over a tensor without a word."""
+    if paddle.distributed.get_world_size() > 1:
+        return
+    saved = sum(math.prod(spec.shape) for spec in Checkpoint(folder).specs.values())
+    if saved < (needed := sum(math.prod(each.shape) for each in model.parameters())):
+        raise ValueError(
+            f"PaddleFormers saved {saved} of the model's {needed} values in {folder}; "
+            "call paddle_ext.paddleformers.save_pretrained(model, another_folder)"
+        )
+
+
 def _save_in_float(theirs: Any, model: Layer, folder: Path, *args: Any, **kwargs: Any) -> Any:
     """Their save, of a model that the tools may have changed, and without losing any of it."""
     _follow_the_head(model)
     with correct_saving_rules(model):
         result = theirs(model, str(folder), *args, **kwargs)
     if args[0]:
+        if len(args) == 1 and not kwargs:
+            _check_whole(model, folder)
         for name, data in generation_config_of(model).items():
             with replacing(folder / name) as file:
                 file.write(data)

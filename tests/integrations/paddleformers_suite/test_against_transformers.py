@@ -58,6 +58,12 @@ FEATURES |= {
     "gemma3, scaled": config(
         "gemma3_text", **GEMMA, rope_scaling={"rope_type": "linear", "factor": 8.0}
     ),
+    "gemma3, a pattern": config("gemma3_text", sliding_window=4, sliding_window_pattern=2),
+    "gemma3, biases": config("gemma3_text", attention_bias=True, attn_logit_softcapping=0.1),
+    "ernie4_5_moe, tied": config("ernie4_5_moe", tie_word_embeddings=True),
+    "ernie4_5_moe, every other": config(
+        "ernie4_5_moe", num_hidden_layers=6, moe_layer_interval=2, moe_layer_end_index=4
+    ),
     "gemma3, capped": config("gemma3_text", final_logit_softcapping=1.0),
     "gemma3, untied": config("gemma3_text", tie_word_embeddings=False),
 }
@@ -85,6 +91,7 @@ JOBS["gemma3 with images"] = {
         "mm_tokens_per_image": 4,
     }
 }
+GENERATING = [*DENSE, "gemma3, two bases", "phi3, partial rotary", "phi3, sliding"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "What is 2 + 3?"}]
 
@@ -121,7 +128,7 @@ def root(tmp_path_factory):
     paddle.set_device("cpu")
     root, scratch = tmp_path_factory.mktemp("jobs"), tmp_path_factory.mktemp("scratch")
     for case, job in JOBS.items():
-        ask(root / case, **job)
+        ask(root / case, **job, new_tokens=4 * (case.removesuffix(", keys of 5") in GENERATING))
     for name in DENSE:
         save_merged(name, ask(root / f"merged {name}"), scratch / name)
     save_pretrained(from_pretrained(scratch / "llama", "weight_only_int4"), ask(root / "int4"))
@@ -139,13 +146,12 @@ def test_the_logits(root, case, tmp_path):
     model, expected = from_pretrained(root / case / "model"), np.load(root / case / "results.npz")
     assert_near(logits(model, TOKENS), expected["logits"])
     assert_near(logits(model, TOKENS[:, :5]), expected["short"])
-    save_pretrained(model, tmp_path)
+    is_own = "keys of 5" in case and "every other" not in case  # On that, their rules raise.
+    (type(model).save_pretrained if is_own else save_pretrained)(model, str(tmp_path))
     assert_near(logits(from_pretrained(tmp_path), TOKENS), expected["logits"])
 
 
-@pytest.mark.parametrize(
-    "case", [*DENSE, "gemma3, two bases", "phi3, partial rotary", "phi3, sliding"]
-)
+@pytest.mark.parametrize("case", GENERATING)
 def test_decoding_with_a_cache(root, case):
     folder, ids = root / f"{case}, keys of 5", paddle.to_tensor(TOKENS)
     model, options = from_pretrained(folder / "model"), {"use_cache": True, "return_dict": True}
@@ -155,12 +161,30 @@ def test_decoding_with_a_cache(root, case):
     assert_near(last, np.load(folder / "results.npz")["logits"][:, -1:])
 
 
+@pytest.mark.parametrize("case", GENERATING)
+def test_generating_for_a_padded_batch(root, case):
+    folder, mask = root / f"{case}, keys of 5", np.arange(TOKENS.shape[1]) >= [[0], [3]]
+    ids, mask = paddle.to_tensor(TOKENS), paddle.to_tensor(mask.astype("int64"))
+    new = from_pretrained(folder / "model").generate(ids, attention_mask=mask, max_new_tokens=4)[0]
+    np.testing.assert_array_equal(new, np.load(folder / "results.npz")["new"])
+
+
 @pytest.mark.parametrize("name", DENSE)
 def test_a_merged_model_that_saves_itself_opens_there_and_here(root, name):
     folder = root / f"merged {name}"
     expected = np.load(folder / "ours.npy")
     assert_near(np.load(folder / "results.npz")["logits"], expected)
     assert_near(logits(from_pretrained(folder / "model"), TOKENS), expected)
+
+
+def test_a_save_of_theirs_that_drops_a_tensor_raises(folders, tmp_path, monkeypatch):
+    model = from_pretrained(folders["llama"])
+    rules = type(model)._gen_inv_aoa_config(model.config)["aoa_statements"]
+    rules = [rule for rule in rules if "embed_tokens" not in rule]
+    lossy = {"aoa_statements": [*rules, "model.embed_tokens.weight -> _"]}
+    monkeypatch.setattr(type(model), "_gen_inv_aoa_config", lambda config: lossy)
+    with pytest.raises(ValueError, match=r"saved \d+ of the model's \d+ values"):
+        model.save_pretrained(str(tmp_path))
 
 
 def test_other_loaders_fail_on_a_quantized_folder(root):

@@ -39,13 +39,15 @@ def make(folder, config, as_given=False, head=None):
 
 @torch.no_grad()
 def compute(folder, ids, new_tokens):
+    """In generating, each row has three more tokens of padding on its left than the one before."""
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, **options).eval()
     ids = torch.tensor(ids)
     # The short one comes first, as a dynamic rotary embedding remembers the longest sequence.
     found = {"short": model(ids[:, :5]).logits, "logits": model(ids).logits}
     if new_tokens:
-        out = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=new_tokens)
+        mask = (torch.arange(ids.shape[1]) >= 3 * torch.arange(len(ids))[:, None]).long()
+        out = model.generate(ids, attention_mask=mask, max_new_tokens=new_tokens)
         found["new"] = out[:, ids.shape[1] :]
     return {name: tensor.numpy() for name, tensor in found.items()}
 
