@@ -15,7 +15,7 @@ from typing import Any
 import paddle
 
 from paddle_ext._runtime.compat import lacks_gpu_code
-from paddle_ext._runtime.predictor import avoid_onednn_for_channels_last
+from paddle_ext._runtime.predictor import avoid_onednn_where_it_fails
 from paddle_ext._runtime.threads import users_omp_num_threads
 from paddle_ext.builder import Build, ensure_built
 from paddle_ext.builder.recipe import cpp_extension
@@ -53,7 +53,7 @@ def _load() -> Any:
     spec.loader.exec_module(module)
     vars(module)["LIBRARY"] = str(build.ops_library)
     module.override_omp_num_threads(users_omp_num_threads())
-    avoid_onednn_for_channels_last(module.OP_PREFIX)
+    avoid_onednn_where_it_fails(module.OP_PREFIX)
     if loaded_by_user:
         _registered.update(module.OP_PREFIX + name for name in module.op_names())
     else:

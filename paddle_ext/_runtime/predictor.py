@@ -1,9 +1,11 @@
-"""Turns oneDNN off in the predictor of a channels-last program that holds our ops.
+"""Turns oneDNN off in the predictor of a program that holds our ops, where oneDNN would fail.
 
-In such a program, Paddle takes every tensor from a oneDNN op to have its channels on axis 1. But
-only ops with a `data_format`, such as a convolution, move them there. An activation of a row-major
-tensor leaves them last, and whatever reads its result then permutes the wrong axes. Our ops return
-row-major tensors and cannot see what follows them, so only the predictor's Config can prevent that.
+Paddle's `pad`, which the first release's padded layers exported, corrupts memory under oneDNN.
+
+In a channels-last program, Paddle takes every tensor from a oneDNN op to have its channels on axis
+1. But only ops with a `data_format`, such as a convolution, move them there. An activation of a
+row-major tensor leaves them last, and whatever reads its result then permutes the wrong axes. Our
+ops return row-major tensors and cannot see what follows them, so only the Config can prevent that.
 """
 
 from __future__ import annotations
@@ -18,16 +20,17 @@ from paddle import inference
 from paddle.inference import Config
 
 _SETTERS = ("__init__", "set_model", "set_prog_file", "set_model_buffer")
+# Both of Paddle's formats store op names and attributes as plain text.
+_UNSAFE = (b"NHWC", b"NDHWC", b'"1.pad"', b"\x1a\x03pad")
 
 
-def avoid_onednn_for_channels_last(op_prefix: str) -> None:
+def avoid_onednn_where_it_fails(op_prefix: str) -> None:
     """Wraps what gives a Config its program or turns oneDNN on. Other programs are left alone."""
     disable = getattr(Config, "disable_onednn", None) or Config.disable_mkldnn
 
     def protect(config: Any) -> None:
         program = _program_of(config)
-        # Both of Paddle's formats store op names and attributes as plain text.
-        if op_prefix.encode() in program and (b"NHWC" in program or b"NDHWC" in program):
+        if op_prefix.encode() in program and any(mark in program for mark in _UNSAFE):
             disable(config)
 
     def then_protect(method: Callable[..., None]) -> Callable[..., None]:

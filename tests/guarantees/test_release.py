@@ -54,8 +54,7 @@ def test_a_quantized_file_with_adapters_warns_that_it_lacks_alpha(model):
 @pytest.mark.parametrize("loader", ["predictor", "predictor without oneDNN", "jit.load"])
 def test_exported_programs(loader):
     folder = DATA / ("paddle3" if PADDLE_3 else "paddle2")
-    # That release padded with Paddle's `pad`, which corrupts memory under oneDNN.
-    names = [name for name in PROGRAMS if name != "padded" or loader != "predictor"]
+    names = list(PROGRAMS)
     if loader == "predictor" and not PADDLE_3:  # Its oneDNN fails on any NHWC convolution's bias.
         names.remove("nhwc")
     results = serve({str(folder / name): [program_input(name)] for name in names}, loader=loader)
