@@ -17,7 +17,8 @@
 namespace paddle_ext::linear {
 namespace {
 
-constexpr int kSummingWarps = 3, kLongestRun = kLongestSum / kBoxSide;
+constexpr int kSummingWarps = 3;
+[[maybe_unused]] constexpr int kLongestRun = kLongestSum / kBoxSide;
 
 struct TensorMaps {
   CUtensorMap left, right;

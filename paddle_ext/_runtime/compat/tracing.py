@@ -85,7 +85,7 @@ def forget_traced_programs(tensors: Iterable[Tensor]) -> None:
     Such a program may belong to a function or to a parent that the model knows nothing of, so we
     ask the garbage collector. SOT's cache is one for the process, and is emptied whole.
     """
-    ids = set(map(id, tensors))
+    ids, is_dropped = set(map(id, tensors)), False
     classes = [program_translator.StaticFunction]
     for cls in classes:
         classes += cls.__subclasses__()
@@ -93,6 +93,8 @@ def forget_traced_programs(tensors: Iterable[Tensor]) -> None:
     for function in filter(_is_static_function, gc.get_referrers(*classes)):
         read = [program.parameters for program in function._program_cache.concrete_programs()]
         if not ids.isdisjoint(map(id, paddle.utils.flatten(read))):
-            function._program_cache = program_translator.ProgramCache()
+            function._program_cache, is_dropped = program_translator.ProgramCache(), True
     if sot := sys.modules.get("paddle.jit.sot.opcode_translator.executor.executor_cache"):
         sot.OpcodeExecutorCache().clear()
+    if is_dropped:  # Paddle 3.3 can crash in a later trace while such a program is half freed.
+        gc.collect()
