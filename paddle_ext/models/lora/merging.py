@@ -52,7 +52,6 @@ def _in_weights(layer: Layer, merged: Tensor) -> Array:
 
 def _outputs(model: Layer, batch: Any, bases: dict[Layer, Layer]) -> Array:
     """The model's float results in one row, while these adapted layers multiply as `bases` do."""
-
     with forwards.for_inference(model), contextlib.ExitStack() as stack:
         for layer, base in bases.items():
             stack.enter_context(forwards.in_place_of_adapter(layer, base.dequantized))

@@ -103,8 +103,9 @@ def test_the_dpo_trainers_reference_is_the_model_without_adapters(folders, tmp_p
     model.config.dpo_config = config = DPOConfig(lora=True)
     options = {"args": arguments(tmp_path, save_strategy="no"), "train_dataset": Texts()}
     trainer = DPOTrainer(model, as_preferences, dpo_config=config, **options)
+    losses, log_metric = [], trainer.log_metric
+    trainer.log_metric = lambda **m: (losses.append(float(m["dpo_loss"])), log_metric(**m))
     trainer.train()
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     assert losses[0] == pytest.approx(np.log(2), abs=1e-4) and losses[-1] < 0.6
 
 
