@@ -69,6 +69,7 @@ struct Kernel {
   Names shape_only;      // The inputs whose data Paddle may have freed.
   const char* reserving_flag = "";  // A flag with which a user asks for Paddle's own kernel.
   std::optional<Probe> (*probe_for)(const Call&) = nullptr;
+  void (*run)(const Call&) = nullptr;  // If set, it runs in place of the op's last step.
 };
 
 // The value of Paddle's own switch for its GEMMs.

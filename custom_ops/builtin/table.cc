@@ -88,6 +88,7 @@ bool Fits(const Override& spec, const Installation& installation, bool& any_orig
 Op OpOf(const Override& spec) {
   const Op& own = *FindOp(spec.kernel.op);
   Op op{spec.kernel.name, {}, {}, {}, own.steps, own.vocabulary};
+  if (spec.kernel.run) op.steps.run = spec.kernel.run;
   for (size_t i = 0; i < spec.kinds.size(); ++i) {
     const Kind kind = spec.kinds[i];
     const std::string& name = spec.kernel.arguments.at(i);

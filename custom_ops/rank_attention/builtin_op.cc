@@ -10,8 +10,10 @@ using namespace builtin;
 
 void Adapt(Call& call) { call.attrs.emplace_back("allow_tf32", false); }
 
-// Paddle has freed the table by the time of the backward pass. So the gradient is upstream's, which
-// files each term by its slot: that is the true gradient for a SlotTable.
+// Paddle has freed the table by the time of the backward pass, so a term's block can only follow
+// from its place in input_help. Ordering that by rank makes the gradient right for any table.
+void RunByRank(const Call& call) { RunForward(call, HelpOrder::kByRank); }
+
 void AdaptGrad(Call& call) {
   Adapt(call);
   const Arg &ranks = call["ins_rank"], &dy = call["out_grad"];
@@ -33,13 +35,17 @@ void AdaptGrad(Call& call) {
 const std::vector<Dtype> kWideTypes = {Dtype::kFloat32, Dtype::kFloat64};
 const Names kPaddle3 = {"3.0.0", "3.2.2", "3.3.1"};
 
-const Kernel kForward{
-    "rank_attention",
-    "rank_attention",
-    {"x", "rank_offset", "rank_param", "max_rank", "max_size", "input_help", "out", "ins_rank"},
-    kWideTypes,
-    kPaddle3,
-    Adapt};
+const Kernel kForward = [] {
+  Kernel kernel{
+      "rank_attention",
+      "rank_attention",
+      {"x", "rank_offset", "rank_param", "max_rank", "max_size", "input_help", "out", "ins_rank"},
+      kWideTypes,
+      kPaddle3,
+      Adapt};
+  kernel.run = RunByRank;
+  return kernel;
+}();
 const Kernel kGrad{"rank_attention_grad",
                    "rank_attention_backward",
                    {"x", "rank_offset", "rank_param", "input_help", "ins_rank", "out_grad",

@@ -98,13 +98,15 @@ void Helpers(const RankHelpers& job) {
   const RankTable& table = job.table;
   ParallelForEach(job.padded_rows, table.max_rank * job.d, [&](int64_t row) {
     static_cast<T*>(job.ins_rank)[row] = row < table.rows ? table.Rank(row) : -1;
-    for (int slot = 0; slot < table.max_rank; ++slot) {
-      T* to = static_cast<T*>(job.input_help) + (row * table.max_rank + slot) * job.d;
-      if (row < table.rows && table.Block(row, slot) != table.dead()) {
-        std::copy_n(static_cast<const T*>(job.x) + table.Peer(row, slot) * job.d, job.d, to);
-      } else {
-        std::fill_n(to, job.d, 0);
-      }
+    for (int part = 0; part < table.max_rank; ++part) {
+      T* to = static_cast<T*>(job.input_help) + (row * table.max_rank + part) * job.d;
+      std::fill_n(to, job.d, 0);
+      int terms = 0;
+      job.ForEachSlotOf(row, part, [&](int, int slot) {
+        const T* from = static_cast<const T*>(job.x) + table.Peer(row, slot) * job.d;
+        for (int64_t i = 0; i < job.d; ++i) to[i] = terms ? to[i] + from[i] : from[i];
+        ++terms;
+      });
     }
   });
 }

@@ -1,5 +1,6 @@
-// Upstream's helper outputs: input_help[i, slot] = x[peer] for a live slot, and ins_rank[i] = rank.
-// A thread copies N elements of one slot. A slot with an index out of range is NaN.
+// Upstream's helper outputs: input_help[i, part] = the sum of x[peer] over the slots of that part
+// (see HelpOrder), and ins_rank[i] = rank. A thread writes N elements of one part. A slot with an
+// index out of range gives NaN.
 #include "common/launch.cuh"
 #include "common/vector.cuh"
 #include "rank_attention/rank_attention.h"
@@ -7,6 +8,7 @@
 namespace paddle_ext::rank_attention {
 namespace {
 
+// By slot, a part is a copy, which is faster without SumPeers' loop.
 template <typename T, int N>
 struct GatherPeers {
   RankHelpers job;
@@ -22,6 +24,26 @@ struct GatherPeers {
           Vector<T, N>::Load(static_cast<const T*>(job.x) + table.Peer(row, slot) * job.d + column);
     }
     values.Store(static_cast<T*>(job.input_help) + index * N);
+  }
+};
+
+template <typename T, int N>
+struct SumPeers {
+  RankHelpers job;
+
+  DEVICE void operator()(int64_t index) const {
+    const RankTable& table = job.table;
+    const int64_t pair = index / (job.d / N), column = index * N - pair * job.d;
+    const int row = pair / table.max_rank, part = pair % table.max_rank;
+    const T* x = static_cast<const T*>(job.x) + column;
+    Vector<T, N> sum{};
+    int terms = 0;
+    job.ForEachSlotOf(row, part, [&](int block, int slot) {
+      const auto peer = block < table.dead() ? Vector<T, N>::Load(x + table.Peer(row, slot) * job.d)
+                                             : Vector<T, N>::From([](int) { return NAN; });
+      sum = terms++ ? Vector<T, N>::From([&](int i) { return sum[i] + peer[i]; }) : peer;
+    });
+    sum.Store(static_cast<T*>(job.input_help) + index * N);
   }
 };
 
@@ -54,8 +76,10 @@ Status Launch(const RankHelpers& job, const Queue& queue) {
     using T = decltype(type);
     RETURN_IF_ERROR(LaunchForEach(job.padded_rows, queue, CopyRanks<T>{job}));
     return DispatchVectorSize<T>(job.d, [&](auto size) {
-      return LaunchForEach(job.padded_rows * job.table.max_rank * job.d / size(), queue,
-                           GatherPeers<T, size()>{job});
+      const int64_t count = job.padded_rows * job.table.max_rank * job.d / size();
+      return job.order == HelpOrder::kBySlot
+                 ? LaunchForEach(count, queue, GatherPeers<T, size()>{job})
+                 : LaunchForEach(count, queue, SumPeers<T, size()>{job});
     });
   });
 }

@@ -77,16 +77,7 @@ bool IsEmpty(const RankProblem& problem) {
   return problem.table.rows == 0 || problem.d == 0 || problem.c == 0;
 }
 
-void RunForward(const Call& call) {
-  const RankProblem problem = ProblemOf(call);
-  const void* x = call["x"].data;
-  if (IsEmpty(problem)) call.ZeroOutputs();
-  if (const Arg& help = call["input_help"]) {
-    call.Execute(RankHelpers{problem, help.shape[0], x, help.data, call["ins_rank"].data});
-  }
-  if (IsEmpty(problem)) return;
-  call.Execute(RankProduct{problem, false, x, call["rank_param"].data, call["out"].data});
-}
+void RunBySlot(const Call& call) { RunForward(call, HelpOrder::kBySlot); }
 
 void RunGrad(const Call& call) {
   const RankProblem problem = ProblemOf(call);
@@ -104,7 +95,7 @@ void RunGrad(const Call& call) {
 const std::vector<Input> kInputs = {{"x"}, {"rank_offset"}, {"rank_param"}};
 const std::vector<Attr> kAttrs = {
     {"max_rank", AttrType::kInt}, {"max_size", AttrType::kInt}, {"allow_tf32", AttrType::kBool}};
-constexpr Steps kForwardSteps{InferShapes, InferDtypes, RunForward};
+constexpr Steps kForwardSteps{InferShapes, InferDtypes, RunBySlot};
 
 const Op kWithHelpers{
     "rank_attention", kInputs, {"input_help", "out", "ins_rank"}, kAttrs, kForwardSteps};
@@ -129,4 +120,16 @@ const bool kRegistered[] = {
     RegisterCallableGrad<kGrad>({"x", "rank_param"})};
 
 }  // namespace
+
+void RunForward(const Call& call, HelpOrder order) {
+  const RankProblem problem = ProblemOf(call);
+  const void* x = call["x"].data;
+  if (IsEmpty(problem)) call.ZeroOutputs();
+  if (const Arg& help = call["input_help"]) {
+    call.Execute(RankHelpers{problem, order, help.shape[0], x, help.data, call["ins_rank"].data});
+  }
+  if (IsEmpty(problem)) return;
+  call.Execute(RankProduct{problem, false, x, call["rank_param"].data, call["out"].data});
+}
+
 }  // namespace paddle_ext::rank_attention

@@ -9,6 +9,10 @@
 
 #include "common/gpu.h"
 
+namespace paddle_ext {
+struct Call;
+}
+
 namespace paddle_ext::rank_attention {
 
 struct RankTable {
@@ -68,15 +72,34 @@ struct RankAttentionGrad : RankProblem {
   void* param_grad;
 };
 
+// A row of input_help has R parts. Part p holds the features of slot p, as upstream's does, or the
+// sum of those of the peers of rank p + 1. The two agree where slot s holds rank s + 1.
+enum class HelpOrder { kBySlot, kByRank };
+
 // Upstream's helper outputs, padded to `padded_rows` rows.
 struct RankHelpers : RankProblem {
+  HelpOrder order;
   int64_t padded_rows;
   const void* x;
   void *input_help, *ins_rank;
+
+  // Calls `add(block, slot)` for each slot that goes into a part of a row of input_help. A slot
+  // with an index out of range has no rank, and stays in its own part.
+  template <typename Add>
+  HOST_DEVICE void ForEachSlotOf(int row, int part, Add add) const {
+    if (row >= table.rows) return;
+    const bool by_rank = order == HelpOrder::kByRank;
+    for (int slot = by_rank ? 0 : part; slot < (by_rank ? table.max_rank : part + 1); ++slot) {
+      const int block = table.Block(row, slot);
+      if (block == table.dead()) continue;
+      const bool moves = by_rank && block != table.out_of_range();
+      if ((moves ? table.PeerRank(row, slot) - 1 : slot) == part) add(block, slot);
+    }
+  }
 };
 
-// The table in which slot s of every row holds rank s + 1, from `ins_rank` alone. With it, a
-// gathered RankAttentionGrad files each term by its slot. An empty slot's features are zeros.
+// The table in which slot s of every row holds rank s + 1, from `ins_rank` alone. It describes an
+// input_help that is ordered by rank, whose empty parts are zeros.
 struct SlotTable {
   Dtype dtype;
   int64_t rows;
@@ -95,6 +118,9 @@ struct SlotTable {
     }
   }
 };
+
+// The forward op's last step.
+void RunForward(const Call& call, HelpOrder order);
 
 // The GPU's counters for the R * R buckets must fit a block's shared memory.
 inline constexpr int kMaxGpuRank = 32;

@@ -77,7 +77,7 @@ class _Sampler:
             yield {"x": codes, "scale": scale, "out": weight}, attrs
 
     def rank_attention(self) -> Iterator[Sample]:
-        """Slot s holds rank s + 1, for which upstream's gradient is the true one."""
+        """Slot s holds rank s + 1, where upstream's results are the same as ours."""
         table = np.array([[2, 1, 1, 2, 0], [1, 1, 1, 2, 0], [2, -1, -1, 2, 2], [-1] * 5], np.int32)
         x, param, dy = self.normal(4, 6), self.normal(24, 5), self.normal(4, 5)
         helper = x[table[:, 2::2]] * (table[:, 1::2, None] > 0)

@@ -439,14 +439,31 @@ class TestRankAttention(BuiltinTest):
                 self.assert_close(out, reference.rank_attention(*inputs), dtype)
                 self.assert_close(gradients[2], reference.rank_attention_grad(*inputs, dy)[1])
 
-    def test_the_gradient_is_upstreams_where_a_slot_is_not_its_rank(self):
+    def test_the_gradient_is_true_where_a_slot_is_not_its_rank(self):
         self.need(hasattr(paddle._C_ops, "rank_attention"))
         x, table = np.float32([[1]]), np.int32([[1, 2, 0, -1, -1]])
         param = self.tensor(np.float32([[10], [20], [30], [40]]), True)
         helper, out, ranks = paddle._C_ops.rank_attention(*self.tensors(x, table), param, 2, 2)
         out.backward(self.tensor(x))
         results = [tensor.tolist() for tensor in (out, helper, ranks, param.grad)]
-        self.assertEqual(results, [[[20]], [[1, 0], [0, 0]], [[1], [-1]], [[1], [0], [0], [0]]])
+        self.assertEqual(results, [[[20]], [[0, 1], [0, 0]], [[1], [-1]], [[0], [1], [0], [0]]])
+
+    def test_a_table_with_shuffled_and_repeated_ranks(self):
+        self.need(hasattr(paddle._C_ops, "rank_attention"))
+        for mode, dtype in self.cases(WIDE):
+            if mode == "sot":
+                continue
+            x, table, param, dy = self.arrays(dtype)
+            table = self.rng.integers(0, 4, table.shape).astype("int32")
+            table[:, 2::2] = self.rng.integers(0, 30, (30, 3))
+            inputs = x, table, param
+            with self.subTest(mode=mode, dtype=dtype):
+                with self.serving(both("rank_attention")):
+                    out, gradients = self.differentiate(
+                        mode, rank_attention_out(37), inputs, [2], dy
+                    )
+                self.assert_close(out, reference.rank_attention(*inputs), dtype)
+                self.assert_close(gradients[2], reference.rank_attention_grad(*inputs, dy)[1])
 
     @skipping_without_gpu_kernel()
     def test_the_static_layer_makes_and_trains_its_parameter(self):
