@@ -106,13 +106,15 @@ def _check_whole(model: Layer, folder: Path) -> None:
         )
 
 
-def _save_in_float(theirs: Any, model: Layer, folder: Path, *args: Any, **kwargs: Any) -> Any:
+def _save_in_float(
+    theirs: Any, model: Layer, folder: Path, is_main_process: bool, *args: Any, **kwargs: Any
+) -> Any:
     """Their save, of a model that the tools may have changed, and without losing any of it."""
     _follow_the_head(model)
     with correct_saving_rules(model):
-        result = theirs(model, str(folder), *args, **kwargs)
-    if args[0]:
-        if len(args) == 1 and not kwargs:
+        result = theirs(model, str(folder), is_main_process, *args, **kwargs)
+    if is_main_process:
+        if not args and not kwargs:
             _check_whole(model, folder)
         for name, data in generation_config_of(model).items():
             with replacing(folder / name) as file:

@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-import importlib
+import importlib.util
 import itertools
 import re
 import sys
@@ -40,6 +40,13 @@ if PADDLE_3:
     _sot.gc = SimpleNamespace(collect=lambda: gc.collect(0))
 
 needs_gpu = unittest.skipUnless(HAS_GPU, "needs a GPU")
+
+
+def skip_without(*packages):
+    """It imports none of them, as some are only for a process without Paddle."""
+    for name in packages:
+        if importlib.util.find_spec(name) is None:
+            raise unittest.SkipTest(f"needs {name}")
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """Adapters go to and from PEFT and PaddleFormers, and give the same logits there."""
 
-import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from support import skip_without
 from support.models import adapt, assert_near
 from support.tiny_models import DENSE, IDS, logits, theirs, write
 
@@ -33,9 +33,7 @@ def tuned(folder):
 
 @pytest.fixture(scope="module")
 def exchanged(tmp_path_factory):
-    for name in ("paddleformers", "peft"):
-        if importlib.util.find_spec(name) is None:
-            pytest.skip(f"needs {name}")
+    skip_without("paddleformers", "peft")
     paddle.set_device("cpu")
     root, results = tmp_path_factory.mktemp("peft"), {}
     for name in DENSE:

@@ -1,6 +1,5 @@
 """A loaded model computes what transformers computes, with each config feature set to matter."""
 
-import importlib.util
 import json
 import subprocess
 import sys
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 import pytest
+from support import skip_without
 from support.models import adapt, assert_near
 from support.tiny_models import COMMON, CONFIGS, DENSE, IDS, VOCABULARY, logits, write
 
@@ -122,9 +122,7 @@ def save_merged(name, folder, scratch):
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
-    for name in ("paddleformers", "torch"):
-        if importlib.util.find_spec(name) is None:
-            pytest.skip(f"needs {name}")
+    skip_without("paddleformers", "torch")
     paddle.set_device("cpu")
     root, scratch = tmp_path_factory.mktemp("jobs"), tmp_path_factory.mktemp("scratch")
     for case, job in JOBS.items():
