@@ -8,13 +8,20 @@ from typing import Any
 import paddle
 
 from paddle_ext import ops
-from paddle_ext._runtime import amp
+from paddle_ext._runtime import amp, norm_outputs, replay
 from paddle_ext._runtime.compat import Tensor, cublas_allows_tf32, in_auto_cast, traceable
 from paddle_ext._runtime.dispatch import Op, check_tensor
-from paddle_ext.ops import norm, rank
+from paddle_ext.ops import layers, norm, rank
 from paddle_ext.ops.linear import LINEAR
 
-__all__ = ["layer_norm", "linear", "rank_attention", "rms_norm", "weight_only_linear"]
+__all__ = [
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "rank_attention",
+    "rms_norm",
+    "weight_only_linear",
+]
 
 _run_linear = LINEAR.__call__  # Python calls a bound method faster than an object.
 _EPSILON = 1e-5
@@ -68,6 +75,7 @@ def _normalize(
         x, residual = (t if t is None else paddle.unsqueeze(t, 0) for t in (x, residual))
         result: Any = _normalize(op, x, residual, parameters, (attrs[0], 1, attrs[2]))
         return result.squeeze(0) if residual is None else tuple(t.squeeze(0) for t in result)
+    given = x
     if in_auto_cast():
         x, residual, *parameters = amp.cast_for_norm(x, residual, *parameters)
     inputs = (x,) if residual is None else (x, residual)
@@ -76,8 +84,14 @@ def _normalize(
     except ValueError:  # Comparing the dtypes beforehand would add half to a small call's time.
         outputs = None
     if outputs is None:
-        outputs = op((*inputs, *amp.cast_for_norm(x, None, *parameters)[2:]), attrs)
-    return outputs[0] if residual is None else tuple(outputs[:2])
+        parameters = amp.cast_for_norm(x, None, *parameters)[2:]
+        outputs = op((*inputs, *parameters), attrs)
+    out = outputs[0]
+    may_be_kept = (not out.stop_gradient or replay.current_run()) and type(out) is paddle.Tensor
+    if may_be_kept and len(parameters) == 1 and attrs[1] == x.ndim - 1:  # RMS, on the last axis.
+        given, x = (given, x) if residual is None else (outputs[1], outputs[1])
+        norm_outputs.note(out, norm_outputs.Origin(given, x, parameters[0], attrs[0]))
+    return out if residual is None else tuple(outputs[:2])
 
 
 @traceable
@@ -143,6 +157,26 @@ def linear(
     if in_auto_cast():
         x, weight, bias = amp.cast_for_matmul(x, weight, bias)
     return _run_linear((x, weight, bias), (False, cublas_allows_tf32()))[0]
+
+
+@traceable
+def linear_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    labels: Tensor,
+    bias: Tensor | None = None,
+    *,
+    transpose_weight: bool = False,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Tensor:
+    """`cross_entropy(linear(x, weight, bias), labels)`, without ever holding all the logits.
+
+    The weight is [K, N], or [N, K] with `transpose_weight`. `reduction` may also be "sum" or
+    "none". The result is float32, or float64 for float64.
+    """
+    head = layers.float_operands(weight, bias, transpose_weight)
+    return layers.linear_cross_entropy(x, head, labels, ignore_index, reduction)
 
 
 @traceable

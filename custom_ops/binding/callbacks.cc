@@ -9,6 +9,15 @@
 namespace paddle_ext::registration {
 namespace {
 
+// Where Paddle cannot do without an optional input, Python passes a bool tensor of nine axes of 1
+// in its place (see _runtime/compat/custom_ops.py).
+const Shape kStandInShape(9, 1);
+
+bool IsAbsent(const Input& input, const paddle::Tensor& tensor) {
+  if (!tensor.defined() || (input.is_expendable && !tensor.initialized())) return true;
+  return input.optional && tensor.dtype() == phi::DataType::BOOL && tensor.shape() == kStandInShape;
+}
+
 // A double arrives as two values (see Declare in paddle_table.cc).
 Call CallWith(const Op& op, const Anys& values) {
   Call call = op.BlankCall();
@@ -47,15 +56,18 @@ void RunKernel(const Op& op, paddle::CustomOpKernelContext* context) {
     std::vector<const paddle::Tensor*> inputs;
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       const paddle::Tensor& tensor = context->InputAt(context->InputRangeAt(i).first);
-      inputs.push_back(tensor.defined() ? &tensor : nullptr);
+      inputs.push_back(IsAbsent(op.inputs[i], tensor) ? nullptr : &tensor);
     }
     Call call = CallWith(op, context->Attrs());
     const std::vector<paddle::Tensor> outputs = RunCustomOp(op, inputs, call);
     for (size_t i = 0; i < outputs.size(); ++i) {
       // Paddle makes no room for the gradient of an absent input.
       const auto [first, end] = context->OutputRangeAt(i);
-      if (first == end || op.InPlaceOf(i) >= 0) continue;
+      if (first == end || op.InPlaceOf(i) >= 0 || !call.outputs[i]) continue;
       paddle::AssignTensorImpl(outputs[i], context->MutableOutputAt(first));
+    }
+    for (size_t i = 0; i < inputs.size(); ++i) {
+      if (call.inputs[i].is_spare) FreeMemory(*inputs[i]);
     }
   });
 }
@@ -65,7 +77,8 @@ Shapes InferShapes(const Op& op, const Shapes& shapes, const Anys& attrs) {
     Call call = CallWith(op, attrs);
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       call.inputs[i].shape = shapes.at(i);
-      call.inputs[i].present = !op.inputs[i].optional || !shapes[i].empty();
+      call.inputs[i].present =
+          !op.inputs[i].optional || !(shapes[i].empty() || shapes[i] == kStandInShape);
     }
     InferQuietly(op.steps.infer_shapes, call);
     Shapes inferred;
@@ -81,7 +94,8 @@ Types InferDtypes(const Op& op, const Types& types, const Anys& attrs) {
     Call call = CallWith(op, attrs);
     for (size_t i = 0; i < op.inputs.size(); ++i) {
       call.inputs[i].dtype = FromPaddle(types.at(i));
-      call.inputs[i].present = types[i] != phi::DataType::UNDEFINED;
+      call.inputs[i].present = types[i] != phi::DataType::UNDEFINED &&
+                               !(op.inputs[i].optional && types[i] == phi::DataType::BOOL);
     }
     InferQuietly(op.steps.infer_dtypes, call);
     Types inferred;

@@ -47,12 +47,32 @@ std::optional<int> ChooseGpu(const Tensors& inputs, const Call& call) {
   return pinned ? std::optional(CurrentGpu()) : std::nullopt;
 }
 
+// The spare input whose memory an output can take; or null.
+const paddle::Tensor* Inheritance(const Op& op, const Tensors& inputs, const Call& call,
+                                  const Arg& output) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Arg& input = call.inputs[i];
+    if (input.is_spare && op.inputs[i].heir == output.name && input.shape == output.shape &&
+        input.dtype == output.dtype) {
+      return inputs[i];
+    }
+  }
+  return nullptr;
+}
+
 std::vector<paddle::Tensor> RunOn(PaddleDevice& device, const Op& op, const Tensors& inputs,
                                   Call& call) {
   call.device = &device;
   std::vector<paddle::Tensor> outputs(call.outputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    Arg& input = call.inputs[i];
+    input.is_spare = op.inputs[i].is_expendable && input && input.numel() > 0 &&
+                     !input.off_device && OwnsItsMemory(*inputs[i]);
+  }
   CheckAndLaunch(op, call, [&](size_t i) {
-    outputs[i] = device.NewTensor(call.outputs[i].shape, ToPaddle(call.outputs[i].dtype));
+    const Arg& output = call.outputs[i];
+    const paddle::Tensor* inherited = Inheritance(op, inputs, call, output);
+    outputs[i] = inherited ? *inherited : device.NewTensor(output.shape, ToPaddle(output.dtype));
     return outputs[i].data();
   });
   for (size_t i = 0; i < outputs.size(); ++i) {

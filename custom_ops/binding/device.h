@@ -10,11 +10,9 @@ namespace paddle_ext {
 class PaddleDevice : public Device, protected phi::Allocator {
  public:
   void* Scratch(int64_t bytes) override;
+  size_t ScratchCount() const override { return scratch_.size(); }
+  void KeepScratch(size_t count) override { scratch_.resize(count); }
   paddle::Tensor NewTensor(const Shape& shape, phi::DataType dtype);
-  // Copies to host memory, and waits for the copy.
-  virtual void Download(void* to, const void* from, int64_t bytes) { Copy(to, from, bytes); }
-  // Whether the stream's work is being recorded into a CUDA graph.
-  virtual bool IsCapturing() const { return false; }
 
  protected:
   explicit PaddleDevice(const phi::Place& place, CUstream_st* stream = nullptr)

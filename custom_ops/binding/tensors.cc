@@ -6,6 +6,7 @@
 #include "op/launch.h"
 #include "paddle/common/ddim.h"
 #include "paddle/phi/api/include/api.h"
+#include "paddle/phi/core/tensor_utils.h"
 
 // phi::OneDNNContext::tls().get_cur_paddle_data_layout(). Its header needs oneDNN's, and a Paddle
 // that was built without oneDNN lacks the symbols, so they are declared here as weak.
@@ -72,6 +73,16 @@ bool ProgramHasChannelsLast() {
   }
   const phi::DataLayout layout = OneDnnProgramLayout(OneDnnThreadState());
   return layout == phi::DataLayout::NHWC || layout == phi::DataLayout::NDHWC;
+}
+
+bool OwnsItsMemory(const paddle::Tensor& tensor) {
+  if (!tensor.is_dense_tensor()) return false;
+  const auto& dense = *static_cast<const phi::DenseTensor*>(tensor.impl().get());
+  return phi::DenseTensorUtils::GetHolder(dense).use_count() == 1;
+}
+
+void FreeMemory(const paddle::Tensor& tensor) {
+  static_cast<phi::DenseTensor*>(tensor.impl().get())->clear();
 }
 
 void Describe(const paddle::Tensor& tensor, Arg& arg) {

@@ -21,6 +21,10 @@ paddle::Tensor ToRowMajor(const paddle::Tensor& tensor);
 // Whether the oneDNN ops that this thread has run were of an NHWC or NDHWC program.
 bool ProgramHasChannelsLast();
 
+// Whether no other tensor has this one's memory, and what frees that memory.
+bool OwnsItsMemory(const paddle::Tensor& tensor);
+void FreeMemory(const paddle::Tensor& tensor);
+
 // Gives `arg` the tensor's shape, dtype and data.
 void Describe(const paddle::Tensor& tensor, Arg& arg);
 

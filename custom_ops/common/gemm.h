@@ -65,6 +65,9 @@ struct Fp8Gemm {
   const float *row_scales, *ones;  // cuBLASLt takes row scales only together with n column scales.
   void* out;
   int64_t out_stride;
+  // To add to what out holds, give it room for `sums_rows` rows of n 16-bit sums.
+  void* sums = nullptr;
+  int64_t sums_rows = 0;
 
   // Whether cuBLASLt may have a kernel that scales the rows. Otherwise a second pass does that.
   static bool ScalesRows(const Gpu& gpu) { return gpu.arch == 90; }

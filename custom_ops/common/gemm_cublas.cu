@@ -211,16 +211,20 @@ Status MultiplyThenAddBias(const Gemm& gemm, const Queue& queue) {
   return {};
 }
 
-// Scales eight sums, which are in bf16 for its range, and leaves them in their place as T.
+// Scales eight sums of the rows from `first` on. They are in bf16 for its range, and lie in their
+// results' place unless those are added to.
 template <typename T>
 struct ScaleRows {
   Fp8Gemm gemm;
+  int64_t first;
 
   DEVICE void operator()(int64_t index) const {
-    const int64_t row = 8 * index / gemm.n;
-    T* out = static_cast<T*>(gemm.out) + row * gemm.out_stride + (8 * index - row * gemm.n);
-    const auto sums = Vector<BFloat16, 8>::Load(out);
-    Vector<T, 8>::From([&](int i) { return sums[i] * gemm.row_scales[row]; }).Store(out);
+    const int64_t row = first + 8 * index / gemm.n;
+    T* out = static_cast<T*>(gemm.out) + row * gemm.out_stride + 8 * index % gemm.n;
+    const auto held = gemm.sums ? Vector<T, 8>::Load(out) : Vector<T, 8>{};
+    const auto sums =
+        Vector<BFloat16, 8>::Load(gemm.sums ? static_cast<T*>(gemm.sums) + 8 * index : out);
+    Vector<T, 8>::From([&](int i) { return sums[i] * gemm.row_scales[row] + held[i]; }).Store(out);
   }
 };
 
@@ -231,15 +235,21 @@ Status Launch(const Fp8Gemm& fp8, const Queue& queue) {
             {fp8.b, fp8.k, true}, fp8.out, fp8.out_stride};
   if (Fp8Gemm::ScalesRows(queue.gpu)) {
     const Fp8Operands scaled{fp8.row_scales, fp8.ones};
-    const Status status = Multiply(gemm, false, queue, kGemmWorkspaceBytes, &scaled);
+    const Status status = Multiply(gemm, fp8.sums, queue, kGemmWorkspaceBytes, &scaled);
     if (!status.unsupported) return status;
   }
   const Fp8Operands unscaled{};
   gemm.out_dtype = Dtype::kBFloat16;
-  RETURN_IF_ERROR(Multiply(gemm, false, queue, kGemmWorkspaceBytes, &unscaled));
-  return DispatchHalf(fp8.out_dtype, [&](auto type) {
-    return LaunchForEach(fp8.m * fp8.n / 8, queue, ScaleRows<decltype(type)>{fp8});
-  });
+  if (fp8.sums) gemm.out = fp8.sums, gemm.out_stride = fp8.n;
+  for (int64_t first = 0; first < fp8.m; first += gemm.m) {
+    gemm.m = Min(fp8.sums ? fp8.sums_rows : fp8.m, fp8.m - first);
+    gemm.a.data = static_cast<const uint8_t*>(fp8.a) + first * fp8.k;
+    RETURN_IF_ERROR(Multiply(gemm, false, queue, kGemmWorkspaceBytes, &unscaled));
+    RETURN_IF_ERROR(DispatchHalf(fp8.out_dtype, [&](auto type) {
+      return LaunchForEach(gemm.m * fp8.n / 8, queue, ScaleRows<decltype(type)>{fp8, first});
+    }));
+  }
+  return {};
 }
 
 Status Launch(const Gemm& given, const Queue& queue) {

@@ -1,27 +1,13 @@
-// The elementwise jobs of lora.h, with one thread for each index.
-#include "common/launch.cuh"
+// The GPU's kernels for the elementwise jobs of lora.h and gating.h.
+#include "common/elementwise.cuh"
+#include "lora/gating.h"
 #include "lora/lora.h"
 
-namespace paddle_ext::lora {
-namespace {
+namespace paddle_ext {
 
-template <typename Job, typename T>
-struct RunAs {
-  Job job;
-  DEVICE void operator()(int64_t index) const { job.template Run<T>(index); }
-};
+template Status Launch(const Elementwise<lora::RoundAdapter>&, const Queue&);
+template Status Launch(const Elementwise<lora::StoreAdapterGrad>&, const Queue&);
+template Status Launch(const Elementwise<lora::Dropout>&, const Queue&);
+template Status Launch(const Elementwise<lora::Gating>&, const Queue&);
 
-}  // namespace
-
-template <typename Job>
-Status Launch(const Elementwise<Job>& each, const Queue& queue) {
-  return DispatchFloat(each.job.dtype, [&](auto type) {
-    return LaunchForEach(each.job.count(), queue, RunAs<Job, decltype(type)>{each.job});
-  });
-}
-
-template Status Launch(const Elementwise<RoundAdapter>&, const Queue&);
-template Status Launch(const Elementwise<StoreAdapterGrad>&, const Queue&);
-template Status Launch(const Elementwise<Dropout>&, const Queue&);
-
-}  // namespace paddle_ext::lora
+}  // namespace paddle_ext

@@ -5,11 +5,12 @@
 //
 // T is the dtype of the main GEMMs. An adapter is multiplied by its scale and rounded to T as it is
 // read. The rank is padded with zeros to a multiple of 16, so that h @ B and dh @ A^T are whole
-// steps of a tensor-core GEMM. What is left is one Pass over x, one over dy, and one more over x.
+// steps of a tensor-core GEMM. What is left is one Pass (pass.h) over x, one over dy, and one more
+// over x. Dropout masks x in both of its passes, and the term dh @ A^T.
 #pragma once
 
+#include "common/elementwise.h"
 #include "common/gemm.h"
-#include "common/numbers.h"
 
 namespace paddle_ext::lora {
 
@@ -20,34 +21,48 @@ struct Adapter {
   void* data;
   Dtype dtype;
   int64_t width, rank;
-  bool rank_first;  // It is stored as [rank, width].
+  int64_t row_stride, rank_stride;
   double scale;
+  bool accumulate = false;  // A gradient is added to what it holds.
 
   HOST_DEVICE int64_t padded_rank() const { return RoundUp(rank, kRankStep); }
+
+  // What lies from this row and this rank on.
+  Adapter From(int64_t row, int64_t column) const {
+    Adapter part = *this;
+    part.data = data ? Advance(data, IndexOf(row, column), dtype) : nullptr;
+    part.width -= row, part.rank -= column;
+    return part;
+  }
 
   // The scaled element, which is zero in the padding.
   template <typename A>
   HOST_DEVICE A Load(int64_t row, int64_t column) const {
-    if (row >= width || column >= rank) return 0;
-    const int64_t index = IndexOf(row, column);
-    const A value = dtype == Dtype::kFloat64 ? A(static_cast<double*>(data)[index])
-                                             : A(LoadAs<float>(dtype, data, index));
-    return value * A(scale);
+    return row < width && column < rank ? Stored<A>(IndexOf(row, column)) * A(scale) : 0;
   }
 
   // Stores the gradient of an element, given that of the scaled element.
   template <typename A>
   HOST_DEVICE void StoreGrad(int64_t row, int64_t column, A value) const {
     if (row >= width || column >= rank) return;
+    const int64_t index = IndexOf(row, column);
+    const A held = accumulate ? Stored<A>(index) : 0;
     if (dtype == Dtype::kFloat64) {
-      static_cast<double*>(data)[IndexOf(row, column)] = value * scale;
+      static_cast<double*>(data)[index] = value * scale + held;
     } else {
-      StoreAs<float>(dtype, data, IndexOf(row, column), value * A(scale));
+      StoreAs<float>(dtype, data, index, value * A(scale) + held);
     }
   }
 
+ private:
   HOST_DEVICE int64_t IndexOf(int64_t row, int64_t column) const {
-    return rank_first ? column * width + row : row * rank + column;
+    return row * row_stride + column * rank_stride;
+  }
+
+  template <typename A>
+  HOST_DEVICE A Stored(int64_t index) const {
+    return dtype == Dtype::kFloat64 ? A(static_cast<double*>(data)[index])
+                                    : A(LoadAs<float>(dtype, data, index));
   }
 };
 
@@ -56,14 +71,14 @@ struct RoundAdapter {
   Dtype dtype;
   Adapter adapter;
   int64_t width;
-  void* out;
+  Rows out;
 
   HOST_DEVICE int64_t count() const { return out ? width * adapter.padded_rank() : 0; }
 
   template <typename T>
   HOST_DEVICE void Run(int64_t index) const {
-    const int64_t rank = adapter.padded_rank();
-    static_cast<T*>(out)[index] = Narrow<T>(adapter.Load<Acc<T>>(index / rank, index % rank));
+    const int64_t row = index / adapter.padded_rank(), column = index % adapter.padded_rank();
+    *out.At<T>(row, column) = Narrow<T>(adapter.Load<Acc<T>>(row, column));
   }
 };
 
@@ -82,39 +97,64 @@ struct StoreAdapterGrad {
   }
 };
 
-// to = from with each element zeroed with probability `rate`; or to += that. The mask is a function
-// of the seed and the element's index, so the backward makes it again and nothing is stored. The
-// factor 1 / (1 - rate) is in the scale of A.
-struct Dropout {
-  static constexpr int kRun = 8;  // The elements that one call of Run takes.
+// Which elements of a dense x dropout keeps. That is a function of the seed and the element's
+// index, so the backward makes it again and nothing is stored. The factor 1 / (1 - rate) is in the
+// scale of A.
+struct Mask {
+  static constexpr int kRun = 8;  // The elements that one call of Kept decides.
 
-  Dtype dtype;
-  int64_t size;
-  double rate;
-  const int64_t* seed;
-  const void* from;
-  void* to;
-  bool accumulate = false;
+  const int64_t* seed = nullptr;  // Null for no dropout.
+  uint32_t threshold = 0;         // The rate, times 2^16.
+  int64_t first_run = 0;          // Where x is a part of a longer one.
 
-  HOST_DEVICE int64_t count() const { return CeilDiv(size, kRun); }
+  HOST_DEVICE explicit operator bool() const { return seed; }
 
-  // Output `index` of SplitMix64, which decides four elements by 16 bits each.
-  HOST_DEVICE uint64_t RandomBits(uint64_t index) const {
-    uint64_t bits = *seed + (index + 1) * 0x9e3779b97f4a7c15;
+  struct Run {
+    uint64_t bits[2];
+    uint32_t threshold;
+
+    HOST_DEVICE bool Keeps(int i) const {
+      return (bits[i / 4] >> i % 4 * 16 & 0xffff) >= threshold;
+    }
+    // For the 16-bit elements 2 * pair and 2 * pair + 1, all ones where they are kept.
+    HOST_DEVICE uint32_t PairBits(int pair) const {
+      return (Keeps(2 * pair) ? 0xffffu : 0) | (Keeps(2 * pair + 1) ? 0xffff0000u : 0);
+    }
+  };
+
+  // `seed_value` is *seed, which a kernel reads once.
+  HOST_DEVICE Run At(uint64_t seed_value, int64_t run) const {
+    const uint64_t index = 2 * (first_run + run);
+    return {{SplitMix64(seed_value, index), SplitMix64(seed_value, index + 1)}, threshold};
+  }
+
+ private:
+  static HOST_DEVICE uint64_t SplitMix64(uint64_t seed, uint64_t index) {
+    uint64_t bits = seed + (index + 1) * 0x9e3779b97f4a7c15;
     bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
     bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
     return bits ^ bits >> 31;
   }
+};
+
+// to = `from` with the elements that the mask drops zeroed; or to += that.
+struct Dropout {
+  Dtype dtype;
+  int64_t size;
+  Mask mask;
+  const void* from;
+  void* to;
+  bool accumulate = false;
+
+  HOST_DEVICE int64_t count() const { return CeilDiv(size, Mask::kRun); }
 
   template <typename T>
   HOST_DEVICE void Run(int64_t index) const {
-    struct alignas(kVectorBytes) Values {
-      T at[kRun];
-    };
-    const uint32_t threshold = rate * 65536;
-    const uint64_t bits[] = {RandomBits(2 * index), RandomBits(2 * index + 1)};
+    constexpr int kRun = Mask::kRun;
+    using Values = Pack<T, kRun>;
+    const Mask::Run run = mask.At(*mask.seed, index);
     const auto result = [&](int i, T value, T before) {
-      if ((bits[i / 4] >> i % 4 * 16 & 0xffff) < threshold) return before;
+      if (!run.Keeps(i)) return before;
       return accumulate ? Narrow<T>(Widen(before) + Widen(value)) : value;
     };
     const Values& source = static_cast<const Values*>(from)[index];
@@ -135,78 +175,22 @@ struct Dropout {
   }
 };
 
-// One of the three jobs above, each of which is Run<T>(index) for the indices below count().
-template <typename Job>
-struct Elementwise {
-  Job job;
-};
-
-// One read of an activation x[m, width], which gives either or both of
-//
-//   projected[m, padded rank] = T(x @ T(adapter))      the adapter's gradient = x^T @ cofactor
-//
-// It also does a RoundAdapter for the main GEMM that follows, which saves a launch.
-struct Pass {
+// out[m, width] = T(left[m, rank] @ right[width, rank]^T) under the mask; or out += that.
+struct MaskedUpdate {
   Dtype dtype;
-  int64_t m, width;
-  const void* x;
-  Adapter adapter;
-  void* projected;       // Or null.
-  const void* cofactor;  // [m, padded rank]
-  void* adapter_grad;    // Or null.
-  RoundAdapter next{};
+  int64_t m, width, rank;
+  Rows left, right;
+  Mask mask;
+  void* out;
+  bool accumulate;
 
-  HOST_DEVICE Adapter grad() const {
-    Adapter grad = adapter;
-    grad.data = adapter_grad;
-    return grad;
-  }
-
-  // Whether the GPU has a kernel for the whole of it. Otherwise it is made of GEMMs.
-  bool IsFusable() const {
-    const bool is_fp32 =
-        adapter.dtype == Dtype::kFloat32 && (!next.out || next.adapter.dtype == Dtype::kFloat32);
-    return SizeOf(dtype) == 2 && is_fp32 && adapter.padded_rank() == kRankStep && m > 0 &&
-           width > 0 && width % 8 == 0 && Max(width, next.width) <= 1 << 24;
-  }
+  // Whether the GPU has a kernel for it. Otherwise it is a GEMM and a Dropout.
+  bool IsFusable() const { return SizeOf(dtype) == 2 && width % 8 == 0; }
 };
 
-// A block of the Pass kernel takes `rows` rows of kColumns columns.
-struct PassPlan {
-  static constexpr int kColumns = 512, kStepRows = 16;
+inline const KernelName kMaskedUpdateKernel{"adapter, masked update"};
 
-  int64_t across, down, rows;
-  float* projected_sums;  // [across, m, 16]
-  float* grad_sums;       // [down, 16, width] or [down, width, 16], as the adapter lies.
-
-  PassPlan(const Pass& pass, const Gpu& gpu, Arena& arena) : across(CeilDiv(pass.width, kColumns)) {
-    // The gradient's partial sums grow with the number of blocks, so each SM gets only one.
-    rows = Min(RoundUp(CeilDiv(pass.m, Max(gpu.sm_count / across, 1)), kStepRows), 1 << 30);
-    down = CeilDiv(pass.m, rows);
-    projected_sums = arena.Take<float>(pass.projected ? across * pass.m * kRankStep : 0);
-    grad_sums = arena.Take<float>(pass.adapter_grad ? down * kRankStep * pass.width : 0);
-  }
-};
-
-inline const KernelName kElementwiseKernel{"adapter, elementwise"},
-    kPassKernel{"adapter, one pass"};
-
-template <typename Job>
-Choice Choose(const Elementwise<Job>&, const Gpu&) {
-  return {kElementwiseKernel};
-}
-
-inline Choice Choose(const Pass& pass, const Gpu& gpu) {
-  Arena arena;
-  [[maybe_unused]] const PassPlan plan(pass, gpu, arena);
-  return {kPassKernel, arena.bytes()};
-}
-
-template <typename Job>
-void RunOnCpu(const Elementwise<Job>& each);
-template <typename Job>
-Status Launch(const Elementwise<Job>& each, const Queue& queue);
-
-Status Launch(const Pass& pass, const Queue& queue);
+inline Choice Choose(const MaskedUpdate&, const Gpu&) { return {kMaskedUpdateKernel}; }
+Status Launch(const MaskedUpdate& update, const Queue& queue);
 
 }  // namespace paddle_ext::lora

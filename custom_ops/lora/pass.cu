@@ -1,287 +1,330 @@
-// One read of x[m, width] for a padded rank of 16 and fp32 adapters (lora.h):
+// One read of x[m, width], for up to four strips of 16 ranks (pass.h). For each strip:
 //
 //   projected = T(x @ T(adapter))        grad^T = cofactor^T @ x
 //
 // A block takes a band of rows and 512 columns, and each of its warps 64 of those columns. A warp
-// keeps its part of the adapter and of grad^T in registers, and streams its columns through a ring
-// of its own, 16 rows at a step. Both products run on mma.sync, from the same tile: ldmatrix gives
-// x as operand A of the first, and ldmatrix.trans as operand B of the second. After each step, the
+// keeps its part of the adapters and of grad^T in registers, and streams its columns through a ring
+// of stages, 16 rows at a step. Both products run on mma.sync, from the same tile: ldmatrix gives x
+// as operand A of the first, and ldmatrix.trans as operand B of the second. After each step, the
 // warps add up their parts of `projected` in shared memory.
 //
-// Both results leave as fp32 partial sums, one for each block across or down. A second kernel adds
-// those in order. Each kernel starts early, behind the one before it.
+// Before the products, each lane may rewrite the vectors that it has fetched, and store them:
+//
+//   inputs     tiles as fetched        tiles as multiplied
+//   1          x                       mask(x)
+//   2          gate, up                -, mask(act)
+//   3          gate, up, act_grad      gate_grad, up_grad, mask(act), with one strip for each
+//
+// Both results leave as fp32 partial sums, one for each block across or down, which finish.cu adds
+// in order. Each kernel starts early, behind the one before it.
 #include "common/launch.cuh"
 #include "common/tensor_core.cuh"
-#include "lora/lora.h"
+#include "lora/matrix.cuh"
+#include "lora/pass.h"
 
 namespace paddle_ext::lora {
 namespace {
 
-constexpr int kWarpColumns = 64, kWarps = PassPlan::kColumns / kWarpColumns;
+constexpr int kWarps = PassPlan::kWarps, kWarpColumns = PassPlan::kColumns / kWarps;
 constexpr int kThreads = kWarps * kWarp, kStepRows = PassPlan::kStepRows;
-constexpr int kSlices = kWarpColumns / 16;
+constexpr int kSlices = kWarpColumns / 16, kLaneVectors = kStepRows * kWarpColumns / 8 / kWarp;
+constexpr int kTileBytes = 2 * kStepRows * kWarpColumns, kCofactorBytes = 2 * kStepRows * kRankStep;
 static_assert(kThreads == kStepRows * kRankStep, "a thread adds up one element of a step");
 
-// An fp32 adapter, with 32-bit indices. These kernels are so short that their own length counts.
-struct Matrix {
-  float* data;
-  unsigned width, rank, row_stride, rank_stride;
-  float scale;
-
-  explicit Matrix(const Adapter& a)
-      : data(static_cast<float*>(a.data)),
-        width(a.width),
-        rank(a.rank),
-        row_stride(a.IndexOf(1, 0)),
-        rank_stride(a.IndexOf(0, 1)),
-        scale(a.scale) {}
-
-  DEVICE bool Has(unsigned row, unsigned column) const { return row < width && column < rank; }
-  DEVICE float& At(unsigned row, unsigned column) const {
-    return data[row * row_stride + column * rank_stride];
-  }
-  DEVICE float Scaled(unsigned row, unsigned column) const {
-    return (Has(row, column) ? At(row, column) : 0) * scale;
-  }
+struct Job {
+  Rows inputs[3];
+  Rows outputs[3];  // Where each tile is stored once it is rewritten, if anywhere.
+  Mask mask;
+  bool is_gelu;
+  unsigned m, width, across, down, rows, stages;
+  Matrix adapters[PassPlan::kMostStrips];
+  Rows cofactors[PassPlan::kMostStrips];
+  float *projected_sums, *grad_sums;
 };
 
-struct alignas(128) Stage {
-  uint8_t x[kStepRows * 2 * kWarpColumns];       // Swizzled.
-  uint8_t cofactor[2][kStepRows][kVectorBytes];  // Ranks 0 to 7 of each row, and then 8 to 15.
-};
-
-template <int kStages>
-struct Shared {
-  Stage stages[kWarps][kStages];
-  float4 projected[kWarps][2][kWarp];  // One step's accumulators, as the lanes hold them.
-};
-
-constexpr int kShortRing = 4, kLongRing = 8;
-static_assert(sizeof(Shared<kShortRing>) <= kSmallestGpu.dynamic_shared_bytes());
-
-// Walks down a warp's columns, and starts the copies of 16 rows at a time.
-template <typename T, bool kSumsGrad>
-class Fetcher {
+// A stage holds tiles[input][warp], which are swizzled, and then the block's cofactors[strip], each
+// with ranks 0 to 7 of all its rows and then ranks 8 to 15.
+template <typename T, int kInputs, int kStrips, int kProjections, bool kSumsGrads>
+class Warp {
  public:
-  DEVICE Fetcher(const Pass& pass, int64_t first, int rows, unsigned column)
-      : stride_(pass.width), lane_(threadIdx.x % kWarp), rows_(rows) {
-    column += lane_ % 8 * 8;
-    has_column_ = column < stride_;
-    x_ = static_cast<const T*>(pass.x) + first * stride_ + (has_column_ ? column : 0);
-    cofactor_ = static_cast<const T*>(pass.cofactor) + first * kRankStep + lane_ % 2 * 8;
-  }
+  static constexpr int kStageBytes = PassPlan::StageBytes(kInputs, kSumsGrads ? kStrips : 0);
 
-  // What lies past the last row or column becomes zeros. x is marked as read once, so that it does
-  // not push the results of the GEMM before out of L2.
-  DEVICE void Next(Stage& stage) {
-    if (rows_ > 0) {
-#pragma unroll
-      for (int line = lane_ / 8, i = 0; i < kStepRows / 4; ++i, line += 4) {
-        const bool inside = line < rows_;
-        CopyAsync(stage.x + Swizzled(line, lane_ % 8), x_ + (inside ? line * stride_ : 0),
-                  inside && has_column_ ? 16 : 0, CachePolicy(true));
-      }
-      if (const int line = lane_ / 2; kSumsGrad) {
-        CopyAsync<16>(stage.cofactor[lane_ % 2][line],
-                      cofactor_ + (line < rows_ ? line * kRankStep : 0), line < rows_ ? 16 : 0);
-      }
+  DEVICE explicit Warp(const Job& job)
+      : job_(job),
+        down_(blockIdx.x / job.across),
+        across_(blockIdx.x - down_ * job.across),
+        column_(across_ * PassPlan::kColumns + warp() * kWarpColumns),
+        first_(down_ * job.rows),
+        end_(min(first_ + job.rows, job.m)) {}
+
+  DEVICE void Run(uint8_t* shared) {
+    uint8_t *const ring = shared + PassPlan::SumBytes(kProjections), *const ring_end =
+                                                                         ring +
+                                                                         job_.stages * kStageBytes;
+    const unsigned ahead = (job_.stages - 1) * kStepRows;
+    WaitForPreviousKernel();
+    LetNextKernelStart();
+    uint8_t* free = ring;
+#pragma unroll 1
+    for (unsigned row = first_; row < first_ + ahead; row += kStepRows, free += kStageBytes) {
+      Fetch(free, row);
     }
-    CommitCopies();
-    x_ += kStepRows * stride_, cofactor_ += kStepRows * kRankStep, rows_ -= kStepRows;
+    const uint64_t seed = job_.mask ? *job_.mask.seed : 0;
+    LoadAdapters();
+
+    uint8_t* stage = ring;
+#pragma unroll 1
+    for (unsigned row = first_; row < end_; row += kStepRows) {
+      WaitForAllBut(job_.stages - 2);
+      __syncthreads();
+      Fetch(free, row + ahead);
+      if (kInputs > 1 || job_.mask) Rewrite(stage, row, seed);
+      Multiply(stage, reinterpret_cast<float4*>(shared));
+      if constexpr (kProjections > 0) {
+        __syncthreads();
+        StoreProjections(reinterpret_cast<const float*>(shared), row);
+      }
+      free = stage;
+      stage = stage + kStageBytes == ring_end ? ring : stage + kStageBytes;
+    }
+    if constexpr (kSumsGrads) StoreGrads();
   }
 
  private:
-  const T *x_, *cofactor_;
-  unsigned stride_, lane_;
-  int rows_;
-  bool has_column_;
-};
+  static DEVICE unsigned warp() { return threadIdx.x / kWarp; }
+  static DEVICE unsigned lane() { return threadIdx.x % kWarp; }
 
-template <typename T, bool kProjects, bool kSumsGrad, int kStages>
-__global__ void __launch_bounds__(kThreads, 1) PassKernel(Pass pass, PassPlan plan, Matrix matrix) {
-  extern __shared__ __align__(128) uint8_t bytes[];
-  auto& shared = *reinterpret_cast<Shared<kStages>*>(bytes);
-  const unsigned warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
-  const unsigned down = blockIdx.x / unsigned(plan.across),
-                 across = blockIdx.x - down * plan.across;
-  const unsigned column = across * PassPlan::kColumns + warp * kWarpColumns, width = pass.width;
-  const int64_t first = down * plan.rows;
-  const int rows = Min(plan.rows, pass.m - first);
-  Stage* ring = shared.stages[warp];
-  Fetcher<T, kSumsGrad> fetcher(pass, first, rows, column);
-  WaitForPreviousKernel();
-  LetNextKernelStart();
+  static DEVICE uint8_t* TileOf(uint8_t* stage, int input) {
+    return stage + (input * kWarps + warp()) * kTileBytes;
+  }
+  static DEVICE uint8_t* CofactorOf(uint8_t* stage, int strip, unsigned half, unsigned line) {
+    return stage + kInputs * kWarps * kTileBytes + strip * kCofactorBytes +
+           (half * kStepRows + line) * kVectorBytes;
+  }
 
-  float values[8 * kSlices];  // Operand B of each slice, for ranks 0 to 7 and then for 8 to 15.
-  if constexpr (kProjects) {
+  template <int kMost = 6>
+  static DEVICE void WaitForAllBut(int pending) {
+    if (pending >= kMost) return WaitForCopies<kMost>();
+    if constexpr (kMost > 0) WaitForAllBut<kMost - 1>(pending);
+  }
+
+  // Calls body(offset in a tile, row, column, whether x has those) for each of the lane's vectors.
+  template <typename Body>
+  DEVICE void ForEachVector(unsigned first_row, Body body) const {
+    const unsigned column = column_ + lane() % 8 * 8;
 #pragma unroll
-    for (int i = 0; i < 8 * kSlices; ++i) {
-      const unsigned row = column + 2 * t + i / 8 * 16 + i / 2 % 2 * 8 + i % 2,
-                     rank = i / 4 % 2 * 8 + g;
-      values[i] = matrix.Has(row, rank) ? matrix.At(row, rank) : 0;
+    for (unsigned i = 0, line = lane() / 8; i < kLaneVectors; ++i, line += 4) {
+      const unsigned row = first_row + line;
+      body(Swizzled(line, lane() % 8), row, column, row < end_ && column < job_.width);
     }
   }
-#pragma unroll 1
-  for (int step = 0; step < kStages - 1; ++step) fetcher.Next(ring[step]);
-  uint32_t adapter[kSlices][4];
-  if constexpr (kProjects) {
+
+  static DEVICE T* At(const Rows& rows, unsigned row, unsigned column) {
+    return static_cast<T*>(rows.data) + (uint64_t{row} * unsigned(rows.stride) + column);
+  }
+
+  // What lies past the last row or column becomes zeros. The inputs are marked as read once, so
+  // that they do not push the results of the GEMM before out of L2.
+  DEVICE void Fetch(uint8_t* stage, unsigned first_row) const {
+    if (first_row < end_) {
+      ForEachVector(first_row, [&](unsigned offset, unsigned row, unsigned column, bool inside) {
 #pragma unroll
-    for (int i = 0; i < 4 * kSlices; ++i) {
-      adapter[i / 4][i % 4] =
-          NarrowPair<T>(values[2 * i] * matrix.scale, values[2 * i + 1] * matrix.scale);
+        for (int i = 0; i < kInputs; ++i) {
+          CopyAsync(TileOf(stage, i) + offset,
+                    At(job_.inputs[i], inside ? row : 0, inside ? column : 0), inside ? 16 : 0,
+                    CachePolicy(true));
+        }
+      });
+      if (kSumsGrads && warp() < kStrips) {
+        const unsigned line = lane() / 2, half = lane() % 2, row = first_row + line;
+        CopyAsync<16>(CofactorOf(stage, warp(), half, line),
+                      At(job_.cofactors[warp()], row < end_ ? row : 0, 8 * half),
+                      row < end_ ? 16 : 0);
+      }
+    }
+    CommitCopies();
+  }
+
+  // Operand B of each slice: for ranks 0 to 7, and then for 8 to 15.
+  DEVICE void LoadAdapters() {
+#pragma unroll
+    for (int strip = 0; strip < kProjections; ++strip) {
+      const Matrix& matrix = job_.adapters[strip];
+      matrix.Visit<T>([&](auto type) {
+        using Stored = decltype(type);
+        Stored values[8 * kSlices];
+#pragma unroll
+        for (int i = 0; i < 8 * kSlices; ++i) {
+          const unsigned row = column_ + lane() % 4 * 2 + i / 8 * 16 + i / 2 % 2 * 8 + i % 2;
+          const unsigned rank = i / 4 % 2 * 8 + lane() / 4;
+          const bool inside = row < job_.width && matrix.Has(row, rank);
+          values[i] = inside ? matrix.At<Stored>(row, rank) : Stored{};
+        }
+#pragma unroll
+        for (int i = 0; i < 4 * kSlices; ++i) {
+          adapters_[strip][i / 4][i % 4] = NarrowPair<T>(Widen(values[2 * i]) * matrix.scale,
+                                                         Widen(values[2 * i + 1]) * matrix.scale);
+        }
+      });
     }
   }
-  // The thread adds up element threadIdx.x % 4 of the fragment of lane `holder`.
-  const unsigned holder = threadIdx.x / 4 % kWarp;
-  const int line = holder / 4 + threadIdx.x / 2 % 2 * 8;
-  float* projected_sum = plan.projected_sums + (across * pass.m + first + line) * kRankStep +
-                         threadIdx.x / (4 * kWarp) * 8 + holder % 4 * 2 + threadIdx.x % 2;
-  float grad[2 * kSlices][4] = {};
 
-#pragma unroll 1
-  for (int row = 0; row < rows; row += kStepRows, projected_sum += kStepRows * kRankStep) {
-    const unsigned step = unsigned(row) / kStepRows;
-    WaitForCopies<kStages - 2>();
+  DEVICE void Rewrite(uint8_t* stage, unsigned first_row, uint64_t seed) const {
+    using Values = Vector<T, 8>;
+    const Activation<float> activation(job_.is_gelu);
+    ForEachVector(first_row, [&](unsigned offset, unsigned row, unsigned column, bool inside) {
+      Values tiles[kInputs];
+#pragma unroll
+      for (int i = 0; i < kInputs; ++i) tiles[i] = Values::Load(TileOf(stage, i) + offset);
+      if constexpr (kInputs == 2) {
+        tiles[1] = Values::From([&](int i) { return activation(tiles[0][i], tiles[1][i]); });
+        if (inside && job_.outputs[1]) tiles[1].Store(At(job_.outputs[1], row, column));
+      } else if constexpr (kInputs == 3) {
+        Activation<float>::Gradients grads[8];
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          grads[i] = activation.Backward(tiles[0][i], tiles[1][i], tiles[2][i]);
+        }
+        tiles[0] = Values::From([&](int i) { return grads[i].gate; });
+        tiles[1] = Values::From([&](int i) { return grads[i].up; });
+        tiles[2] = Values::From([&](int i) { return grads[i].act; });
+#pragma unroll
+        for (int i = 0; i < 3; ++i) {
+          if (inside && job_.outputs[i]) tiles[i].Store(At(job_.outputs[i], row, column));
+        }
+      }
+      if (job_.mask) {
+        const Mask::Run kept = job_.mask.At(seed, (uint64_t{row} * job_.width + column) / 8);
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) tiles[kInputs - 1].words[pair] &= kept.PairBits(pair);
+      }
+#pragma unroll
+      for (int i = kInputs == 2 ? 1 : 0; i < kInputs; ++i) {
+        *reinterpret_cast<uint4*>(TileOf(stage, i) + offset) = BitCast<uint4>(tiles[i]);
+      }
+    });
     __syncwarp();
-    fetcher.Next(ring[(step + kStages - 1) % kStages]);
-    const Stage& stage = ring[step % kStages];
-    uint32_t cofactor[4];
-    if constexpr (kSumsGrad) {
-      LoadMatrices<true>(cofactor,
-                         SharedAddress(stage.cofactor[lane / 8 % 2][lane / 16 * 8 + lane % 8]));
-    }
-    float projected[2][4] = {};
+  }
+
+  // Loads the strip's tile, unless the strip before had the same.
+  template <bool kTransposed>
+  static DEVICE void LoadTile(uint32_t (&x)[kSlices][4], uint8_t* stage, int strip) {
+    if (kInputs < 3 && strip > 0) return;
+    const uint32_t tile = SharedAddress(TileOf(stage, kInputs == 3 ? strip : kInputs - 1));
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      const uint32_t address = SharedAddress(stage.x + Swizzled(lane % 16, 2 * slice + lane / 16));
-      uint32_t x[4];
-      if constexpr (kProjects) {
-        LoadMatrices(x, address);
-        Mma<T>(projected[0], x, adapter[slice]);
-        Mma<T>(projected[1], x, adapter[slice] + 2);
+      LoadMatrices<kTransposed>(x[slice], tile + Swizzled(lane() % 16, 2 * slice + lane() / 16));
+    }
+  }
+
+  // `sums` is [strip][warp][half of the ranks][lane]: the accumulators, as the lanes hold them.
+  DEVICE void Multiply(uint8_t* stage, float4* sums) {
+    uint32_t x[kSlices][4];
+#pragma unroll
+    for (int strip = 0; strip < kProjections; ++strip) {
+      LoadTile<false>(x, stage, strip);
+      float acc[2][4] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * kSlices; ++i) {
+        Mma<T>(acc[i % 2], x[i / 2], adapters_[strip][i / 2] + i % 2 * 2);
       }
-      if constexpr (kSumsGrad) {
-        LoadMatrices<true>(x, address);
-        Mma<T>(grad[2 * slice], cofactor, x);
-        Mma<T>(grad[2 * slice + 1], cofactor, x + 2);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        sums[((strip * kWarps + warp()) * 2 + half) * kWarp + lane()] = BitCast<float4>(acc[half]);
       }
     }
-    if constexpr (kProjects) {
-      __syncthreads();
-      shared.projected[warp][0][lane] = BitCast<float4>(projected[0]);
-      shared.projected[warp][1][lane] = BitCast<float4>(projected[1]);
-      __syncthreads();
+#pragma unroll
+    for (int strip = 0; strip < (kSumsGrads ? kStrips : 0); ++strip) {
+      LoadTile<true>(x, stage, strip);
+      uint32_t cofactor[4];
+      LoadMatrices<true>(cofactor, SharedAddress(CofactorOf(stage, strip, lane() / 8 % 2,
+                                                            lane() / 16 * 8 + lane() % 8)));
+#pragma unroll
+      for (int i = 0; i < 2 * kSlices; ++i) {
+        Mma<T>(grads_[strip][i], cofactor, x[i / 2] + i % 2 * 2);
+      }
+    }
+  }
+
+  // The thread adds up element threadIdx.x % 4 of the fragment of lane `holder`.
+  DEVICE void StoreProjections(const float* sums, unsigned first_row) const {
+    const unsigned holder = threadIdx.x / 4 % kWarp;
+    const unsigned row = first_row + holder / 4 + threadIdx.x / 2 % 2 * 8;
+    const unsigned rank = threadIdx.x / (4 * kWarp) * 8 + holder % 4 * 2 + threadIdx.x % 2;
+#pragma unroll
+    for (int strip = 0; strip < kProjections; ++strip) {
       float sum = 0;
 #pragma unroll
-      for (const auto& part : shared.projected)
-        sum += reinterpret_cast<const float*>(part)[threadIdx.x];
-      if (row + line < rows) *projected_sum = sum;
+      for (int part = 0; part < kWarps; ++part) {
+        sum += sums[(strip * kWarps + part) * kThreads + threadIdx.x];
+      }
+      const uint64_t line = uint64_t{strip * job_.across + across_} * job_.m + row;
+      if (row < end_) job_.projected_sums[line * kRankStep + rank] = sum;
     }
   }
 
-  if constexpr (kSumsGrad) {
-    float* sums = plan.grad_sums + int64_t{down} * kRankStep * width;
-    sums += pass.adapter.rank_first ? g * width + column + 2 * t : (column + 2 * t) * kRankStep + g;
+  DEVICE void StoreGrads() const {
+    const unsigned width = job_.width, g = lane() / 4, column = column_ + lane() % 4 * 2;
 #pragma unroll
-    for (int octet = 0; octet < 2 * kSlices; ++octet) {
-      if (column + 8 * octet >= width) break;
-      const float* own = grad[octet];
-      if (pass.adapter.rank_first) {
-        *reinterpret_cast<float2*>(sums + 8 * octet) = {own[0], own[1]};
-        *reinterpret_cast<float2*>(sums + 8 * octet + 8 * width) = {own[2], own[3]};
-      } else {
+    for (int strip = 0; strip < kStrips; ++strip) {
+      const bool is_rank_first = job_.adapters[strip].is_rank_first();
+      float* sums = job_.grad_sums + uint64_t{strip * job_.down + down_} * kRankStep * width +
+                    (is_rank_first ? g * width + column : column * kRankStep + g);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums[(8 * octet + i % 2) * kRankStep + i / 2 * 8] = own[i];
+      for (int octet = 0; octet < 2 * kSlices; ++octet) {
+        if (column_ + 8 * octet >= width) break;
+        const float* own = grads_[strip][octet];
+        if (is_rank_first) {
+          *reinterpret_cast<float2*>(sums + 8 * octet) = {own[0], own[1]};
+          *reinterpret_cast<float2*>(sums + 8 * octet + 8 * width) = {own[2], own[3]};
+        } else {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) sums[(8 * octet + i % 2) * kRankStep + i / 2 * 8] = own[i];
+        }
       }
     }
   }
-}
 
-constexpr int kFinishThreads = 128, kInFlight = 9;
-
-// The sum of `parts` arrays of `vectors` float4. For many parts, up to 4 lanes share each vector.
-// They lie far apart in their warp, so that adjacent lanes read adjacent vectors.
-struct Sum {
-  const float4* data;
-  int64_t vectors, parts;
-  int lanes_log2 = 0;
-
-  Sum(const float* data, int64_t elements, int64_t parts)
-      : data(reinterpret_cast<const float4*>(data)), vectors(elements / 4), parts(parts) {
-    while (lanes_log2 < 2 && kInFlight << lanes_log2 < parts) ++lanes_log2;
-  }
-
-  HOST_DEVICE int64_t blocks() const { return CeilDiv(vectors << lanes_log2, kFinishThreads); }
+  const Job& job_;
+  const unsigned down_, across_, column_, first_, end_;
+  uint32_t adapters_[kStrips][kSlices][4];
+  float grads_[kStrips][2 * kSlices][4] = {};
 };
 
-// The second kernel's blocks take, in this order: the gradient, `projected`, and Pass::next.
-struct Finish {
-  Sum sums[2];
-  int64_t ends[2];
-  Matrix grad, next;
-  unsigned width, next_width;
-  bool rank_first;
-  void *projected, *next_out;
-};
-
-template <typename T>
-__global__ void __launch_bounds__(kFinishThreads) FinishKernel(const __grid_constant__ Finish job) {
-  LetNextKernelStart();
-  WaitForPreviousKernel();
-  if (blockIdx.x >= job.ends[1]) {
-    const unsigned index = (blockIdx.x - job.ends[1]) * kFinishThreads + threadIdx.x;
-    if (index / 4 >= job.next_width) return;
-    Vector<T, 4>::From([&](int i) {
-      return job.next.Scaled(index / 4, index % 4 * 4 + i);
-    }).Store(static_cast<T*>(job.next_out) + 4 * index);
-    return;
-  }
-  const bool is_grad = blockIdx.x < job.ends[0];
-  const Sum& sum = job.sums[!is_grad];
-  const int64_t thread = (blockIdx.x - (is_grad ? 0 : job.ends[0])) * kFinishThreads + threadIdx.x;
-  const int lanes = 1 << sum.lanes_log2, parts = sum.parts, gap = kWarp >> sum.lanes_log2;
-  const int lane = threadIdx.x % kWarp * lanes / kWarp;
-  const int64_t index = thread / kWarp * gap + (threadIdx.x & (gap - 1));
-  float total[4] = {};
-#pragma unroll 1
-  for (int first = lane; first < parts && index < sum.vectors; first += kInFlight * lanes) {
-    float4 loaded[kInFlight] = {};
-#pragma unroll
-    for (int i = 0, part = first; i < kInFlight; ++i, part += lanes) {
-      if (part < parts) loaded[i] = sum.data[part * sum.vectors + index];
-    }
-#pragma unroll
-    for (const float4& part : loaded)
-      total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
-  }
-#pragma unroll 1
-  for (int step = kWarp / 2; step >= gap; step /= 2) {
-    for (float& value : total) value += __shfl_xor_sync(~0u, value, step);
-  }
-  if (lane > 0 || index >= sum.vectors) return;
-  if (!is_grad) {
-    Vector<T, 4>::From([&](int i) {
-      return total[i];
-    }).Store(static_cast<T*>(job.projected) + 4 * index);
-    return;
-  }
-  const unsigned inner = job.rank_first ? job.width : kRankStep, element = 4 * index;
-  const unsigned major = element / inner, minor = element - major * inner;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const unsigned row = job.rank_first ? minor + i : major,
-                   rank = job.rank_first ? major : minor + i;
-    if (job.grad.Has(row, rank)) job.grad.At(row, rank) = total[i] * job.grad.scale;
-  }
+template <typename T, int kInputs, int kStrips, int kProjections, bool kSumsGrads>
+__global__ void __launch_bounds__(kThreads, 1) PassKernel(const __grid_constant__ Job job) {
+  extern __shared__ __align__(128) uint8_t shared[];
+  Warp<T, kInputs, kStrips, kProjections, kSumsGrads>(job).Run(shared);
 }
 
-template <typename T, int kStages>
-Status LaunchPass(const Pass& pass, const PassPlan& plan, const Queue& queue) {
-  const auto kernel = !pass.adapter_grad ? PassKernel<T, true, false, kStages>
-                      : pass.projected   ? PassKernel<T, true, true, kStages>
-                                         : PassKernel<T, false, true, kStages>;
-  const Grid grid{plan.across * plan.down, kThreads, sizeof(Shared<kStages>), 1, Start::kEarly};
-  return LaunchKernel(kernel, grid, queue, pass, plan, Matrix(pass.adapter));
+template <typename T, int kStrips = 1>
+auto KernelFor(const PassPlan& plan) -> void (*)(Job) {
+  if constexpr (kStrips < PassPlan::kMostStrips) {
+    if (plan.count > kStrips) return KernelFor<T, kStrips + 1>(plan);
+  }
+  if (plan.inputs == 3) return PassKernel<T, 3, 3, 2, true>;
+  if (plan.inputs == 2) return PassKernel<T, 2, kStrips, kStrips, false>;
+  if (!plan.sums_grads) return PassKernel<T, 1, kStrips, kStrips, false>;
+  return plan.projections ? PassKernel<T, 1, kStrips, kStrips, true>
+                          : PassKernel<T, 1, kStrips, 0, true>;
+}
+
+Job JobOf(const Pass& pass, const PassPlan& plan) {
+  Job job{{plan.strips[0].x}};
+  if (const auto& gating = pass.gating) {
+    job.inputs[0] = gating->gate, job.inputs[1] = gating->up, job.inputs[2] = gating->act_grad;
+    job.outputs[0] = gating->gate_grad, job.outputs[1] = gating->up_grad;
+    job.outputs[plan.inputs - 1] = gating->act;
+    job.is_gelu = gating->is_gelu;
+  }
+  job.mask = plan.strips[plan.count - 1].mask;
+  job.m = pass.m, job.width = plan.width, job.stages = plan.stages;
+  job.across = plan.across, job.down = plan.down, job.rows = plan.rows;
+  for (int i = 0; i < plan.count; ++i) {
+    job.adapters[i] = Matrix(plan.strips[i].adapter), job.cofactors[i] = plan.strips[i].cofactor;
+  }
+  job.projected_sums = plan.projected_sums, job.grad_sums = plan.grad_sums;
+  return job;
 }
 
 }  // namespace
@@ -289,26 +332,11 @@ Status LaunchPass(const Pass& pass, const PassPlan& plan, const Queue& queue) {
 Status Launch(const Pass& pass, const Queue& queue) {
   Arena arena(queue.workspace);
   const PassPlan plan(pass, queue.gpu, arena);
-  const Sum grad(plan.grad_sums, pass.adapter_grad ? pass.width * kRankStep : 0, plan.down);
-  const Sum projected(plan.projected_sums, pass.projected ? pass.m * kRankStep : 0, plan.across);
-  const Finish finish{{grad, projected},
-                      {grad.blocks(), grad.blocks() + projected.blocks()},
-                      Matrix(pass.grad()),
-                      Matrix(pass.next.adapter),
-                      unsigned(pass.width),
-                      unsigned(pass.next.width),
-                      pass.adapter.rank_first,
-                      pass.projected,
-                      pass.next.out};
-  const int64_t blocks = finish.ends[1] + CeilDiv(pass.next.count() / 4, kFinishThreads);
-  const bool has_room = sizeof(Shared<kLongRing>) <= queue.gpu.dynamic_shared_bytes();
-  return DispatchHalf(pass.dtype, [&](auto type) {
-    using T = decltype(type);
-    RETURN_IF_ERROR(
-        (has_room ? LaunchPass<T, kLongRing> : LaunchPass<T, kShortRing>)(pass, plan, queue));
-    return LaunchKernel(FinishKernel<T>, {blocks, kFinishThreads, 0, 1, Start::kEarly}, queue,
-                        finish);
-  });
+  const Grid grid{plan.across * plan.down, kThreads, plan.shared_bytes, 1, Start::kEarly};
+  RETURN_IF_ERROR(DispatchHalf(pass.dtype, [&](auto type) {
+    return LaunchKernel(KernelFor<decltype(type)>(plan), grid, queue, JobOf(pass, plan));
+  }));
+  return LaunchFinish(pass, plan, queue);
 }
 
 }  // namespace paddle_ext::lora

@@ -72,7 +72,9 @@ void Call::SetDtype(std::string_view output, Dtype dtype) {
 }
 
 void Call::ZeroOutputs() const {
-  for (const Arg& arg : outputs) device->Fill(arg.data, 0, arg.bytes());
+  for (const Arg& arg : outputs) {
+    if (arg) device->Fill(arg.data, 0, arg.bytes());
+  }
 }
 
 int Op::InPlaceOf(size_t output) const {

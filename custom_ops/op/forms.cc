@@ -40,7 +40,7 @@ Op WithPaddleNames(Op op, const Op& forward) {
   };
   for (Input& input : op.inputs) {
     // Paddle 3 cannot find an optional gradient, though eager mode leaves out an unused one.
-    if (WithoutGrad(input.name) != input.name) input.optional = false;
+    if (WithoutGrad(input.name) != input.name || input.is_expendable) input.optional = false;
     rename(input.name);
   }
   for (std::string& output : op.outputs) rename(output);
@@ -102,6 +102,13 @@ void AddWithoutGradient(Site& site, const std::string& name, const Op& op) {
   AddToTable(site, name, 1, refusal, refusal);
 }
 
+void AddWithGradient(Site& site, const std::string& name, const Op& op, const Op& gradient) {
+  const Op declared = WithPaddleNames(gradient, op), refusal = Refusal(declared);
+  AddToTable(site, name, 0, op, op);
+  AddToTable(site, name, 1, gradient, declared);
+  AddToTable(site, name, 2, refusal, refusal);
+}
+
 }  // namespace
 
 void AddPlain(Site site, const std::string& name, const Op& op) {
@@ -114,12 +121,17 @@ void AddDifferentiable(Site site, const Op& forward, const std::vector<Gradient>
   for (const Gradient& gradient : gradients) all.push_back(gradient.of);
   ForEachForm(forward.name, all, [&](const std::string& form, const Names& wanted) {
     const Op op = Requiring(forward, form, wanted);
-    const Op gradient = GradientOp(op, gradients, wanted, output_grads, grad_steps);
-    const Op declared = WithPaddleNames(gradient, op), refusal = Refusal(declared);
-    AddToTable(site, form, 0, op, op);
-    AddToTable(site, form, 1, gradient, declared);
-    AddToTable(site, form, 2, refusal, refusal);
+    AddWithGradient(site, form, op, GradientOp(op, gradients, wanted, output_grads, grad_steps));
   });
+}
+
+void AddInOneForm(Site site, Op op, const Names& gradients_of,
+                  const std::vector<Input>& grad_inputs, const Steps& grad_steps) {
+  op.attrs.push_back({"wanted", AttrType::kInt});
+  Op gradient{op.name + "_grad", grad_inputs, {}, op.attrs, grad_steps};
+  for (const std::string& name : gradients_of) gradient.outputs.push_back(name + "_grad");
+  gradient.picks_outputs = true;
+  AddWithGradient(site, op.name, op, gradient);
 }
 
 // Paddle 3 cannot load an op whose name ends in _grad, so these are registered as _backward.

@@ -16,6 +16,7 @@ class Explainer : public Device {
   }
   void Fill(void*, int, int64_t) override {}
   void Copy(void*, const void*, int64_t) override {}
+  bool IsCapturing() const override { return true; }
 
   std::vector<Choice> chosen;
 
@@ -54,6 +55,9 @@ void Infer(const Op& op, Call& call) {
     }
   }
   for (const Arg& input : call.inputs) CheckCountable(input);
+  for (size_t i = 0; i < call.outputs.size() && op.picks_outputs; ++i) {
+    call.outputs[i].present = call.attr<int>("wanted") >> i & 1;
+  }
   op.steps.infer_dtypes(call);
   op.steps.infer_shapes(call);
   for (const Arg& output : call.outputs) CheckCountable(output);
@@ -69,6 +73,7 @@ void CheckAndLaunch(const Op& op, Call& call, const std::function<void*(size_t)>
   }
   for (Arg& input : call.inputs) StageInput(input, *call.device);
   for (size_t i = 0; i < call.outputs.size(); ++i) {
+    if (!call.outputs[i]) continue;
     const int input = op.InPlaceOf(i);
     call.outputs[i].data = input < 0 ? allocate(i) : call.inputs[input].data;
   }

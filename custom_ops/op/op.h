@@ -24,6 +24,7 @@ struct Arg {
   Dtype dtype = Dtype::kOther;
   void* data = nullptr;     // Null exactly when not present.
   bool off_device = false;  // An input in host memory, of a call that runs on a GPU.
+  bool is_spare = false;    // An expendable input that nothing else refers to (see Input).
 
   explicit operator bool() const { return present; }
   int rank() const { return shape.size(); }
@@ -45,11 +46,29 @@ class Device {
   virtual const Gpu* gpu() const = 0;  // Null on the CPU.
   // Uninitialized memory for a temporary tensor, which lasts until the call ends.
   virtual void* Scratch(int64_t bytes) = 0;
+  virtual size_t ScratchCount() const { return 0; }
+  virtual void KeepScratch(size_t /*count*/) {}  // Frees all but the first `count`.
   virtual void Submit(const Choice& choice, const std::function<Status(const Queue&)>& launch) = 0;
   virtual void Fill(void* data, int byte, int64_t bytes) = 0;
   virtual void Copy(void* to, const void* from, int64_t bytes) = 0;
   // Copies from host memory, which the caller may reuse as soon as this returns.
   virtual void Upload(void* to, const void* from, int64_t bytes) { Copy(to, from, bytes); }
+  // Copies to host memory, and waits for the copy.
+  virtual void Download(void* to, const void* from, int64_t bytes) { Copy(to, from, bytes); }
+  // Whether work is only being recorded, as into a CUDA graph, so that nothing can be downloaded.
+  virtual bool IsCapturing() const { return false; }
+};
+
+// Frees the scratch memory that was taken while it lived.
+class ScratchScope {
+ public:
+  explicit ScratchScope(Device& device) : device_(device), count_(device.ScratchCount()) {}
+  ScratchScope(const ScratchScope&) = delete;
+  ~ScratchScope() { device_.KeepScratch(count_); }
+
+ private:
+  Device& device_;
+  size_t count_;
 };
 
 // The names of the inputs, outputs and attributes of all the ops that one source file registers.
@@ -81,6 +100,14 @@ struct Call {
   void SetShape(std::string_view output, const Shape& shape);
   void SetDtype(std::string_view output, Dtype dtype);
   void ZeroOutputs() const;
+  void* Scratch(int64_t elements, Dtype dtype) const {
+    return device->Scratch(elements * SizeOf(dtype));
+  }
+  void* Zeros(int64_t elements, Dtype dtype) const {
+    void* zeros = Scratch(elements, dtype);
+    device->Fill(zeros, 0, elements * SizeOf(dtype));
+    return zeros;
+  }
 
   // Runs one kernel's argument struct on the call's device (see common/gpu.h).
   template <typename Args>
@@ -111,9 +138,17 @@ struct Input {
   std::string name;
   bool optional = false;
   std::string becomes;  // The output that is this input, changed in place; or empty.
+  // A forward's output that a gradient op may use up. If nothing else refers to it, the op may
+  // overwrite it, and it is then freed, or its memory goes to the output `heir`. A second backward
+  // finds it absent, and must make it again.
+  bool is_expendable = false;
+  std::string heir;
 };
 
 inline Input Optional(std::string name) { return {std::move(name), true}; }
+inline Input Expendable(std::string name, std::string heir = "") {
+  return {std::move(name), true, "", true, std::move(heir)};
+}
 
 struct Attr {
   std::string name;
@@ -134,6 +169,7 @@ struct Op {
   std::vector<Attr> attrs;
   Steps steps;
   const Vocabulary* vocabulary = nullptr;  // Set when the op is registered.
+  bool picks_outputs = false;  // Output i is present only if the attribute `wanted` has bit i.
 
   // The index of the input that an output replaces in place, or -1.
   int InPlaceOf(size_t output) const;

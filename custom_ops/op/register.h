@@ -75,6 +75,8 @@ constexpr size_t FormCount(size_t gradients) { return (size_t{1} << gradients) -
 void AddPlain(Site site, const std::string& name, const Op& op);
 void AddDifferentiable(Site site, const Op& op, const std::vector<Gradient>& gradients,
                        const std::vector<Input>& output_grads, const Steps& grad_steps);
+void AddInOneForm(Site site, Op op, const std::vector<std::string>& gradients_of,
+                  const std::vector<Input>& grad_inputs, const Steps& grad_steps);
 void AddCallableGrad(Site site, const Op& op, const std::vector<std::string>& gradients_of);
 
 }  // namespace registration
@@ -98,6 +100,19 @@ bool RegisterDifferentiable(const Gradient (&gradients)[kCount],
   using namespace registration;
   AddDifferentiable(MakeSite<kOp>(std::make_index_sequence<3 * FormCount(kCount)>(), file), kOp,
                     {gradients, gradients + kCount}, output_grads, grad_steps);
+  return true;
+}
+
+// The same for an op with too many gradients to have a form for each set. It gets a last
+// attribute, `wanted`, whose bit i asks for the gradient of gradients_of[i]. Those inputs must be
+// optional, because only then does Paddle let their gradients be missing.
+template <const Op& kOp>
+bool RegisterInOneForm(const std::vector<std::string>& gradients_of,
+                       const std::vector<Input>& grad_inputs, const Steps& grad_steps,
+                       const char* file = __builtin_FILE()) {
+  using namespace registration;
+  AddInOneForm(MakeSite<kOp>(std::make_index_sequence<3>(), file), kOp, gradients_of, grad_inputs,
+               grad_steps);
   return true;
 }
 

@@ -10,10 +10,8 @@
 //                                  caller rounds the result to T.
 #pragma once
 
-#include <cmath>
-
+#include "common/activation.h"
 #include "common/gemm.h"
-#include "common/numbers.h"
 
 namespace paddle_ext::quantized_gemm {
 
@@ -35,8 +33,17 @@ struct AddBias {
 
 // result = sum + left @ right^T + bias: a linear layer, and a LoRA adapter's update if it has one.
 // The update is a GEMM itself, so each mainloop adds it to the sums in its own way.
+//
+// With `onto_out`, the rounded result then meets what `out` holds. In a backward that is the
+// gradient from the layer's siblings, and the two are added. In a forward it is a gated MLP's gate,
+// and the result is its `up`. Mainloop::kDequantize has only the first.
 struct LowRankUpdate : AddBias {
   LowRank update{};
+  bool onto_out = false, is_gelu = false;
+
+  HOST_DEVICE float Onto(bool backward, float held, float result) const {
+    return backward ? held + result : Activation<float>(is_gelu)(held, result);
+  }
 };
 
 template <typename Epilogue>
@@ -55,11 +62,7 @@ struct SwiGlu {
     HOST_DEVICE float operator()(const float (&sums)[2]) const {
       const float gate = Widen(Narrow<T>(gate_column({sums[0]})));
       const float up = Widen(Narrow<T>(up_column({sums[1]})));
-#ifdef __CUDA_ARCH__
-      return __fdividef(gate, 1 + __expf(-gate)) * up;
-#else
-      return gate / (1 + std::exp(-gate)) * up;
-#endif
+      return TimesSigmoid(gate, gate) * up;
     }
   };
 

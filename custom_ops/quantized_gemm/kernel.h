@@ -55,9 +55,15 @@ struct Kernel : Problem {
   }
 };
 
+// A format that lacks some mainloops overloads this.
+template <typename... Parts>
+Plan PlanFor(const Kernel<Parts...>& kernel, const Gpu& gpu) {
+  return kernel.MakePlan(gpu);
+}
+
 template <typename... Parts>
 Choice Choose(const Kernel<Parts...>& kernel, const Gpu& gpu) {
-  return Choose(kernel, kernel.MakePlan(gpu), gpu);
+  return Choose(kernel, PlanFor(kernel, gpu), gpu);
 }
 
 // Defined in launch.cuh. A .cu file instantiates it for each combination that an op uses.

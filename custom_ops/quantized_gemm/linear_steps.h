@@ -10,8 +10,8 @@
 #pragma once
 
 #include "common/column_sum.h"
-#include "common/convert.h"
 #include "op/checks.h"
+#include "op/converted.h"
 #include "quantized_gemm/kernel.h"
 
 namespace paddle_ext::quantized_gemm {
@@ -21,6 +21,18 @@ inline std::vector<Attr> WithFeatures(std::vector<Attr> attrs) {
   return attrs;
 }
 
+// A weight of any format, for the ops that take several layers (layers/layer.h). Each function
+// reads the weight from a call.
+struct WeightSteps {
+  WeightSizes (*features)(const Call&);  // Checks the shapes, and returns the sizes of x and out.
+  WeightSizes (*stored)(const Call&);    // The same with their padding.
+  Dtype (*gemm_dtype)(const Call&, const Arg& x);  // Checks the dtypes.
+  void (*multiply)(const Call&, const Problem&, const LowRankUpdate&);
+  // Whether this forward may have LowRankUpdate::onto_out.
+  bool (*can_gate)(const Call&, const Problem&, const LowRankUpdate&);
+  bool is_float = false, is_transposed = false;
+};
+
 // `Weight` reads a family's tensors from a call:
 //   CheckShapes(call)          checks them, and returns their WeightSizes
 //   CheckDtypes(call)          checks them, and returns the scales
@@ -28,7 +40,6 @@ inline std::vector<Attr> WithFeatures(std::vector<Attr> attrs) {
 //   ExecuteGrad(call, kernel)  runs the kernel for x's gradient, or another that the call asks for
 template <typename Weight>
 class LinearSteps {
- protected:
   static bool IsLayer(const Call& call) { return call.has_attr("in_features"); }
 
   // x, or out_grad in a gradient op that does not read x.
@@ -36,8 +47,10 @@ class LinearSteps {
     return call["x"] ? call["x"] : call["out_grad"];
   }
 
-  static Dtype GemmDtype(const Call& call, Dtype scale_dtype) {
-    return Activation(call).dtype == Dtype::kFloat16 ? scale_dtype : Dtype::kBFloat16;
+  static Dtype GemmDtype(const Call& call, const Arg& x) {
+    const Arg& scale = Weight::CheckDtypes(call);
+    CheckDtype(scale, kHalfTypes);
+    return x.dtype == Dtype::kFloat16 ? scale.dtype : Dtype::kBFloat16;
   }
 
   // The sizes that x and out have.
@@ -79,26 +92,6 @@ class LinearSteps {
     if (bias) call.SetDtype("bias_grad", bias.dtype);
   }
 
-  // The data of `arg` with this dtype and last size: its own, or else a padded and cast copy.
-  static const void* Read(const Call& call, const Arg& arg, Dtype dtype, int64_t width) {
-    if (!arg || (arg.dtype == dtype && arg.shape.back() == width)) return arg.data;
-    void* copy = call.device->Scratch(arg.rows() * width * SizeOf(dtype));
-    call.Execute(
-        Convert{arg.rows(), {arg.data, arg.dtype, arg.shape.back()}, {copy, dtype, width}});
-    return copy;
-  }
-
-  // The reverse of Read, for an output that `compute(data)` writes.
-  template <typename Compute>
-  static void Write(const Call& call, const Arg& arg, Dtype dtype, int64_t width, Compute compute) {
-    if (!arg || arg.numel() == 0) return;
-    if (arg.dtype == dtype && arg.shape.back() == width) return compute(arg.data);
-    void* copy = call.device->Scratch(arg.rows() * width * SizeOf(dtype));
-    compute(copy);
-    call.Execute(
-        Convert{arg.rows(), {copy, dtype, width}, {arg.data, arg.dtype, arg.shape.back()}});
-  }
-
   // Gives the kernel's weight the kernel's dtype. A further launch would slow decoding by a fifth,
   // so the direct mainloop rounds the scales as it reads them. The others get a rounded copy. They
   // may start before that copy is complete, but read no scale until WaitForPreviousKernel().
@@ -112,63 +105,59 @@ class LinearSteps {
       if (kernel.weight.has_fp16_scales) return kernel;
     }
     const Arg& scale = Weight::CheckDtypes(call);
-    kernel.weight.SetScales(Read(call, scale, kernel.dtype, scale.shape.back()));
+    kernel.weight.SetScales(ReadAs(call, scale, kernel.dtype, scale.shape.back()));
     return kernel;
   }
 
-  // The next three take the weight as it is stored, and x and dy as Read returns them.
-  template <typename Format>
-  static void WriteOut(const Call& call, const Format& weight, const void* x,
-                       const LowRank& update) {
-    const Dtype dtype = GemmDtype(call, weight.dtype);
-    const WeightSizes sizes = weight.sizes();
-    Write(call, call["out"], dtype, sizes.n, [&](void* out) {
-      const LowRankUpdate epilogue{{Read(call, call["bias"], dtype, sizes.n)}, update};
-      const Problem problem{dtype, false, call["x"].rows(), sizes.k, sizes.n, x, out};
-      call.Execute(WithRoundedScales<Format>(call, {problem, weight, Dense{}, epilogue}));
+  static void Multiply(const Call& call, const Problem& problem, const LowRankUpdate& epilogue) {
+    Weight::Visit(call, [&](auto weight) {
+      const auto kernel =
+          WithRoundedScales<decltype(weight)>(call, {problem, weight, Dense{}, epilogue});
+      problem.backward ? Weight::ExecuteGrad(call, kernel) : call.Execute(kernel);
     });
   }
 
-  template <typename Format>
-  static void WriteBiasGrad(const Call& call, const Format& weight, const void* dy) {
-    const Dtype dtype = GemmDtype(call, weight.dtype);
-    const int64_t n = weight.sizes().n;
-    Write(call, call["bias_grad"], dtype, n, [&](void* bias_grad) {
-      call.Execute(ColumnSum{dtype, call["out_grad"].rows(), n, dy, bias_grad});
-    });
-  }
-
-  template <typename Format>
-  static void MultiplyGrad(const Call& call, const Format& weight, const void* dy, void* dx,
-                           const LowRank& update) {
-    const auto [k, n] = weight.sizes();
-    const Dtype dtype = GemmDtype(call, weight.dtype);
-    const Problem problem{dtype, true, call["out_grad"].rows(), n, k, dy, dx};
-    Weight::ExecuteGrad(call,
-                        WithRoundedScales<Format>(call, {problem, weight, Dense{}, {{}, update}}));
+  static bool CanGate(const Call& call, const Problem& problem, const LowRankUpdate& epilogue) {
+    bool is_fused = true;
+    if (const Gpu* gpu = call.device->gpu()) {
+      Weight::Visit(call, [&](auto weight) {
+        const Kernel<decltype(weight)> kernel{problem, weight, Dense{}, epilogue};
+        is_fused = PlanFor(kernel, *gpu).mainloop != Mainloop::kDequantize;
+      });
+    }
+    return is_fused;
   }
 
   static void RunForward(const Call& call) {
-    Weight::Visit(call, [&](auto weight) {
-      const Dtype dtype = GemmDtype(call, weight.dtype);
-      WriteOut(call, weight, Read(call, call["x"], dtype, weight.sizes().k), {});
+    const Arg& x = call["x"];
+    const Dtype dtype = GemmDtype(call, x);
+    const WeightSizes sizes = Weight::CheckShapes(call);
+    const void* in = ReadAs(call, x, dtype, sizes.k);
+    WriteAs(call, call["out"], dtype, sizes.n, [&](void* out) {
+      Multiply(call, {dtype, false, x.rows(), sizes.k, sizes.n, in, out},
+               {{ReadAs(call, call["bias"], dtype, sizes.n)}});
     });
   }
 
   static void RunGrad(const Call& call) {
-    if (call["out_grad"].numel() == 0) return call.ZeroOutputs();
-    Weight::Visit(call, [&](auto weight) {
-      const Dtype dtype = GemmDtype(call, weight.dtype);
-      const void* dy = Read(call, call["out_grad"], dtype, weight.sizes().n);
-      WriteBiasGrad(call, weight, dy);
-      Write(call, call["x_grad"], dtype, weight.sizes().k,
-            [&](void* dx) { MultiplyGrad(call, weight, dy, dx, {}); });
+    const Arg& out_grad = call["out_grad"];
+    if (out_grad.numel() == 0) return call.ZeroOutputs();
+    const Dtype dtype = GemmDtype(call, Activation(call));
+    const WeightSizes sizes = Weight::CheckShapes(call);
+    const void* dy = ReadAs(call, out_grad, dtype, sizes.n);
+    WriteAs(call, call["bias_grad"], dtype, sizes.n, [&](void* bias_grad) {
+      call.Execute(ColumnSum{dtype, out_grad.rows(), sizes.n, dy, bias_grad});
+    });
+    WriteAs(call, call["x_grad"], dtype, sizes.k, [&](void* dx) {
+      Multiply(call, {dtype, true, out_grad.rows(), sizes.n, sizes.k, dy, dx}, {});
     });
   }
 
  public:
   static constexpr Steps kForward{InferShapes, InferDtypes, RunForward};
   static constexpr Steps kGrad{InferShapes, InferDtypes, RunGrad};
+  static constexpr WeightSteps kWeight{CheckFeatures, Weight::CheckShapes, GemmDtype, Multiply,
+                                       CanGate};
 };
 
 }  // namespace paddle_ext::quantized_gemm

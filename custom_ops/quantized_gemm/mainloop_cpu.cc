@@ -23,7 +23,13 @@ void StoreResults(const Problem& problem, int64_t matrix, const Epilogue& epilog
     for (int64_t i = 0; i < count; ++i) {
       float own[Epilogue::kSums];
       for (int s = 0; s < Epilogue::kSums; ++s) own[s] = sums[(s * problem.m + row) * count + i];
-      out[i] = Narrow<T>(columns[i](own));
+      T result = Narrow<T>(columns[i](own));
+      if constexpr (kHasUpdate<Epilogue>) {
+        if (epilogue.onto_out) {
+          result = Narrow<T>(epilogue.Onto(problem.backward, Widen(out[i]), Widen(result)));
+        }
+      }
+      out[i] = result;
     }
   }
 }

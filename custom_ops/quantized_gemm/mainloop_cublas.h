@@ -15,6 +15,7 @@ Status LaunchCublas(const Kernel<Format>& kernel, const Queue& queue) {
   if (has_update) {  // It goes first, because the long GEMMs can hide their reads of `out`.
     Gemm update = kernel.epilogue.update.Into(kernel.dtype, kernel.m, kernel.width, kernel.out);
     update.bias = std::exchange(bias, nullptr);
+    update.accumulate = kernel.epilogue.onto_out;
     RETURN_IF_ERROR(Launch(update, queue));
   }
   void* buffer = static_cast<char*>(queue.workspace) + kGemmWorkspaceBytes;
@@ -32,7 +33,7 @@ Status LaunchCublas(const Kernel<Format>& kernel, const Queue& queue) {
               kernel.AsOperand(panel),
               Advance(kernel.out, first, kernel.dtype),
               kernel.width};
-    gemm.accumulate = has_update;
+    gemm.accumulate = has_update || kernel.epilogue.onto_out;
     if (bias) gemm.bias = Advance(bias, first, kernel.dtype);
     RETURN_IF_ERROR(Launch(gemm, queue));
   }

@@ -41,12 +41,13 @@ __global__ void __launch_bounds__(Tile::kWarps* kWarp, Tile::kBlocksPerSm)
   const int warp = threadIdx.x / kWarp, member = warp & (team - 1);
   const int channels = 16 * kFragments * (Tile::kWarps >> team_log2), first = blockIdx.x * channels;
   LetNextKernelStart();
-  Reader::Prefetch(kernel.weight, first, min(channels, width - first), kPrefetchBytes);
+  Reader::Prefetch(kernel.weight, kernel.first_channel + first, min(channels, width - first),
+                   kPrefetchBytes);
 
   // A team or a piece that lies past the edge reads the last one again, and counts for nothing.
   const int wanted = first + 16 * kFragments * (warp >> team_log2);
   const int channel = min(wanted, width - 16 * kFragments), stride = team * kStepDepth;
-  const Reader reader(kernel.weight, channel + Lane::row());
+  const Reader reader(kernel.weight, kernel.first_channel + channel + Lane::row());
   const int lane_k = Lane::pair() * kPieceDepth;
   const T* token = static_cast<const T*>(kernel.in) + Lane::row() * depth + lane_k;
   const int tokens_left = static_cast<int>(kernel.m) - Lane::row();

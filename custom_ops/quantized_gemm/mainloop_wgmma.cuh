@@ -96,21 +96,33 @@ struct WgmmaConsumer {
     Release(previous);
   }
 
-  // acc += right @ left^T, as further steps along the depth. `a` holds the first 16 ranks of right.
-  DEVICE void AddUpdate(Accumulators& acc, uint32_t (&a)[4], const Kernel& kernel,
+  // acc += right @ left^T, as further steps along the depth, with a stage for each 64 ranks.
+  // `first_ranks` holds the first 16 of right.
+  DEVICE void AddUpdate(Accumulators& acc, const uint32_t (&first_ranks)[4], const Kernel& kernel,
                         const LowRank& update, const WorkTile& work, Position& at) {
+    constexpr int kSlices = kChunk / 16;
+    const int rank = update.rank;
 #pragma unroll 1
-    for (int first = 0; first < update.rank; first += 16) {
-      if (first > 0) LoadUpdateFragment<Tile>(a, kernel, update, work, first_row(), first);
+    for (int first = 0; first < rank; first += kChunk, at.Advance()) {
+      uint32_t a[kSlices][4] = {{first_ranks[0], first_ranks[1], first_ranks[2], first_ranks[3]}};
+#pragma unroll
+      for (int slice = 0, ranks = first; slice < kSlices; ++slice, ranks += 16) {
+        if (ranks > 0 && ranks < rank) {
+          LoadUpdateFragment<Tile>(a[slice], kernel, update, work, first_row(), ranks);
+        }
+      }
       ring.full[at.stage].Wait(at.parity);
       const uint64_t left =
           SwizzledDescriptor(SharedAddress(&ring.stages[Uniform(at.stage)].in[0]));
-      WgmmaFence();
-      Wgmma<typename Tile::T>(acc, a, left + first % kChunk / 8);
-      WgmmaCommit();
-      WgmmaWait<0>();
-      if (first % kChunk == kChunk - 16 || first + 16 == update.rank)
-        Release(at.stage), at.Advance();
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        if (first + 16 * slice >= rank) break;
+        WgmmaFence();
+        Wgmma<typename Tile::T>(acc, a[slice], left + 2 * slice);
+        WgmmaCommit();
+        WgmmaWait<0>();
+      }
+      Release(at.stage);
     }
   }
 };

@@ -29,10 +29,11 @@ struct Problem {
   int64_t m, depth, width;
   const void* in;
   void* out;
+  int first_channel = 0;  // A forward may start at any multiple of 64 of W's channels.
 
   // The panel of W that gives `count` sums of each token, from sum `first` on.
   Panel PanelAt(int64_t first, int64_t count) const {
-    return backward ? Panel{first, count, 0, depth} : Panel{0, depth, first, count};
+    return backward ? Panel{first, count, 0, depth} : Panel{0, depth, first_channel + first, count};
   }
 
   // A dequantized [k, n] panel, as the right operand of a plain GEMM.

@@ -20,7 +20,8 @@ struct WorkTile {
   int matrix, token, end_token;
   int across;  // The tile's place along the width.
   int first_step, end_step;
-  int slot = -1;  // Where its partial sums go, if it is only part of a tile.
+  int slot = -1;          // Where its partial sums go, if it is only part of a tile.
+  int first_channel = 0;  // The problem's.
 };
 
 // Every token meets the one matrix. The tiles of the last wave may be split (plan.h).
@@ -47,7 +48,8 @@ struct Dense {
   static HOST_DEVICE WorkTile WholeTile(const Problem& problem, const Plan& plan, int tokens,
                                         unsigned index) {
     const int down = index / plan.tiles_across, across = index - down * plan.tiles_across;
-    return {0, down * tokens, static_cast<int>(problem.m), across, 0, plan.steps};
+    return {0,  down * tokens,        static_cast<int>(problem.m), across, 0, plan.steps,
+            -1, problem.first_channel};
   }
 
   HOST_DEVICE WorkTile At(const Problem& problem, const Plan& plan, int tokens,

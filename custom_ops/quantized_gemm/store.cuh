@@ -9,6 +9,33 @@
 
 namespace paddle_ext::quantized_gemm {
 
+// Stores result(octet) for each octet of tokens, joined with what `out` holds. The loads of a batch
+// are all in flight before its first store.
+template <typename Tile, typename T, typename Result>
+DEVICE void StoreOnto(const Problem& problem, const LowRankUpdate& epilogue, T* out,
+                      int tokens_left, Result result) {
+  constexpr int kOctets = Tile::kTokens / 8, kBatch = Min(kOctets, 16);
+  // ReduceSplits has the direct mainloop's tile in both directions.
+  const bool backward = Tile::kMainloop == Mainloop::kDirect ? problem.backward : Tile::kBackward;
+  const int stride = 8 * problem.width;
+#pragma unroll
+  for (int first = 0; first < kOctets; first += kBatch) {
+    Vector<T, 4> held[kBatch] = {};
+    const T* from = out;
+#pragma unroll
+    for (int octet = first; octet < Min(first + kBatch, kOctets); ++octet, from += stride) {
+      if (8 * octet < tokens_left) held[octet - first] = Vector<T, 4>::Load(from);
+    }
+#pragma unroll
+    for (int octet = first; octet < Min(first + kBatch, kOctets); ++octet, out += stride) {
+      const auto own = BitCast<Vector<T, 4>>(result(octet));
+      const auto joined = Vector<T, 4>::From(
+          [&](int i) { return epilogue.Onto(backward, held[octet - first][i], own[i]); });
+      StoreIf(8 * octet < tokens_left, out, BitCast<uint2>(joined));
+    }
+  }
+}
+
 // One sum for each result. The two halves are 16 adjacent columns, so after a swap between
 // neighbouring lanes, each stores 8 bytes and two lanes fill 16.
 template <typename Tile, typename Epilogue>
@@ -21,13 +48,19 @@ DEVICE void StoreSingles(const typename Tile::Accumulators& acc, const Problem& 
   const int tokens_left = work.end_token - token;
   T* out = static_cast<T*>(problem.out) + int64_t{token} * width + column + odd * 8 +
            Lane::pair() / 2 * 4;
-#pragma unroll
-  for (int ahead = 0; ahead < Tile::kTokens; ahead += 8, out += 8 * width) {
-    const int i = ahead / 2;
+  const auto result = [&](int octet) {
+    const int i = 4 * octet;
     const uint32_t left = TransposeMatrix(NarrowPair<T>(low({acc[i]}), low({acc[i + 1]})));
     const uint32_t right = TransposeMatrix(NarrowPair<T>(high({acc[i + 2]}), high({acc[i + 3]})));
     const uint32_t other = __shfl_xor_sync(~0u, odd ? left : right, 1);
-    StoreIf(ahead < tokens_left, out, odd ? uint2{other, right} : uint2{left, other});
+    return odd ? uint2{other, right} : uint2{left, other};
+  };
+  if constexpr (kHasUpdate<Epilogue>) {
+    if (epilogue.onto_out) return StoreOnto<Tile>(problem, epilogue, out, tokens_left, result);
+  }
+#pragma unroll
+  for (int octet = 0; octet < Tile::kTokens / 8; ++octet, out += 8 * width) {
+    StoreIf(8 * octet < tokens_left, out, result(octet));
   }
 }
 

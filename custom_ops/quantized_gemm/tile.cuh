@@ -69,7 +69,7 @@ struct Tile {
   static HOST_DEVICE Origin OriginOf(const WorkTile& work, int step) {
     const int along_width = work.across * kSectionWidth, along_depth = step * kDepth;
     return kBackward ? Origin{work.matrix, along_width, along_depth}
-                     : Origin{work.matrix, along_depth, along_width};
+                     : Origin{work.matrix, along_depth, work.first_channel + along_width};
   }
 
   // The section that holds one half of a fragment, and where that half starts in the section.

@@ -102,7 +102,7 @@ void Helpers(const RankHelpers& job) {
       T* to = static_cast<T*>(job.input_help) + (row * table.max_rank + part) * job.d;
       std::fill_n(to, job.d, 0);
       int terms = 0;
-      job.ForEachSlotOf(row, part, [&](int, int slot) {
+      job.ForEachSlotOf(job.order, row, part, [&](int, int slot) {
         const T* from = static_cast<const T*>(job.x) + table.Peer(row, slot) * job.d;
         for (int64_t i = 0; i < job.d; ++i) to[i] = terms ? to[i] + from[i] : from[i];
         ++terms;

@@ -8,26 +8,8 @@
 namespace paddle_ext::rank_attention {
 namespace {
 
-// By slot, a part is a copy, which is faster without SumPeers' loop.
-template <typename T, int N>
-struct GatherPeers {
-  RankHelpers job;
-
-  DEVICE void operator()(int64_t index) const {
-    const RankTable& table = job.table;
-    const int64_t pair = index / (job.d / N), column = index * N - pair * job.d;
-    const int row = pair / table.max_rank, slot = pair % table.max_rank;
-    const int block = row < table.rows ? table.Block(row, slot) : table.dead();
-    auto values = Vector<T, N>::From([&](int) { return block == table.dead() ? 0 : NAN; });
-    if (block < table.dead()) {
-      values =
-          Vector<T, N>::Load(static_cast<const T*>(job.x) + table.Peer(row, slot) * job.d + column);
-    }
-    values.Store(static_cast<T*>(job.input_help) + index * N);
-  }
-};
-
-template <typename T, int N>
+// The order is a template parameter, because by slot a part is a plain copy.
+template <typename T, int N, HelpOrder kOrder>
 struct SumPeers {
   RankHelpers job;
 
@@ -38,7 +20,7 @@ struct SumPeers {
     const T* x = static_cast<const T*>(job.x) + column;
     Vector<T, N> sum{};
     int terms = 0;
-    job.ForEachSlotOf(row, part, [&](int block, int slot) {
+    job.ForEachSlotOf(kOrder, row, part, [&](int block, int slot) {
       const auto peer = block < table.dead() ? Vector<T, N>::Load(x + table.Peer(row, slot) * job.d)
                                              : Vector<T, N>::From([](int) { return NAN; });
       sum = terms++ ? Vector<T, N>::From([&](int i) { return sum[i] + peer[i]; }) : peer;
@@ -78,8 +60,8 @@ Status Launch(const RankHelpers& job, const Queue& queue) {
     return DispatchVectorSize<T>(job.d, [&](auto size) {
       const int64_t count = job.padded_rows * job.table.max_rank * job.d / size();
       return job.order == HelpOrder::kBySlot
-                 ? LaunchForEach(count, queue, GatherPeers<T, size()>{job})
-                 : LaunchForEach(count, queue, SumPeers<T, size()>{job});
+                 ? LaunchForEach(count, queue, SumPeers<T, size(), HelpOrder::kBySlot>{job})
+                 : LaunchForEach(count, queue, SumPeers<T, size(), HelpOrder::kByRank>{job});
     });
   });
 }

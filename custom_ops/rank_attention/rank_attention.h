@@ -86,15 +86,16 @@ struct RankHelpers : RankProblem {
   // Calls `add(block, slot)` for each slot that goes into a part of a row of input_help. A slot
   // with an index out of range has no rank, and stays in its own part.
   template <typename Add>
-  HOST_DEVICE void ForEachSlotOf(int row, int part, Add add) const {
+  HOST_DEVICE void ForEachSlotOf(HelpOrder by, int row, int part, Add add) const {
     if (row >= table.rows) return;
-    const bool by_rank = order == HelpOrder::kByRank;
-    for (int slot = by_rank ? 0 : part; slot < (by_rank ? table.max_rank : part + 1); ++slot) {
+    const auto visit = [&](int slot) {
       const int block = table.Block(row, slot);
-      if (block == table.dead()) continue;
-      const bool moves = by_rank && block != table.out_of_range();
+      if (block == table.dead()) return;
+      const bool moves = by == HelpOrder::kByRank && block != table.out_of_range();
       if ((moves ? table.PeerRank(row, slot) - 1 : slot) == part) add(block, slot);
-    }
+    };
+    if (by == HelpOrder::kBySlot) return visit(part);
+    for (int slot = 0; slot < table.max_rank; ++slot) visit(slot);
   }
 };
 

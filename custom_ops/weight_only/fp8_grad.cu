@@ -169,7 +169,9 @@ Status Launch(const Fp8Grad& grad, const Queue& queue) {
                          workspace.row_scales,
                          workspace.ones,
                          static_cast<T*>(grad.out) + first,
-                         k};
+                         k,
+                         workspace.sums,
+                         workspace.sums_rows};
       RETURN_IF_ERROR(Launch(gemm, queue));
     }
     return {};

@@ -22,6 +22,7 @@ struct Fp8Grad {
   int64_t m;
   const void* dy;
   void* out;
+  bool accumulate;  // Adds to what out holds.
 
   HOST_DEVICE float up() const { return 512 >> weight.bits; }
 
@@ -53,7 +54,8 @@ struct Fp8Grad {
 
 // The workspace on a GPU. W8 is made in panels of `panel_k` rows.
 struct Fp8Workspace {
-  int64_t panel_k;
+  int64_t panel_k, sums_rows;
+  uint16_t* sums = nullptr;  // See Fp8Gemm.
   uint8_t *cublas, *dy8, *weight8;
   float *channel_peaks, *row_scales, *ones;
 
@@ -64,6 +66,8 @@ struct Fp8Workspace {
     dy8 = arena.Take<uint8_t>(grad.m * n), weight8 = arena.Take<uint8_t>(panel_k * n);
     channel_peaks = arena.Take<float>(n), row_scales = arena.Take<float>(grad.m);
     ones = arena.Take<float>(panel_k);
+    sums_rows = Clamp((16 << 20) / panel_k, 1, grad.m);
+    if (grad.accumulate) sums = arena.Take<uint16_t>(sums_rows * panel_k);
   }
 };
 

@@ -71,7 +71,8 @@ void Run(const Fp8Grad& grad) {
       for (int64_t row = 0; row < m; ++row) {
         T* out = static_cast<T*>(grad.out) + row * k + first;
         for (int i = 0; i < kTileDepth; ++i) {
-          out[i] = Narrow<T>(sums[row * kTileDepth + i] * row_scales[row]);
+          const float result = sums[row * kTileDepth + i] * row_scales[row];
+          out[i] = Narrow<T>(grad.accumulate ? result + Widen(out[i]) : result);
         }
       }
     }

@@ -1,6 +1,6 @@
 // weight_only_linear, its layers and their gradients, and the conversions to and from the packed
 // weight.
-#include "lora/steps.h"
+#include "layers/lora_op.h"
 #include "weight_only/fp8_grad.h"
 #include "weight_only/weight_only.h"
 
@@ -100,16 +100,20 @@ struct LinearWeight {
   // The CPU always rounds to fp8 when asked, and a GPU only where that is faster.
   template <typename Kernel>
   static void ExecuteGrad(const Call& call, const Kernel& kernel) {
-    const Fp8Grad fp8{kernel.weight, kernel.m, kernel.in, kernel.out};
+    const LowRank& update = kernel.epilogue.update;
+    const bool onto_out = kernel.epilogue.onto_out;
+    const Fp8Grad fp8{kernel.weight, kernel.m, kernel.in, kernel.out, onto_out || update.rank > 0};
     const Gpu* gpu = call.device->gpu();
-    if (!call.attr_or("fp8_grad", false) || (gpu && !fp8.IsFasterOn(*gpu)))
+    const bool is_asked = call.attr_or("fp8_grad", false) && !kernel.weight.zero_point;
+    if (!is_asked || kernel.depth == 0 || (gpu && !fp8.IsFasterOn(*gpu))) {
       return call.Execute(kernel);
-    call.Execute(fp8);
-    if (const LowRank& update = kernel.epilogue.update; update.rank > 0) {
+    }
+    if (update.rank > 0) {  // It goes first, because the long GEMM can hide its reads of `out`.
       Gemm gemm = update.Into(kernel.dtype, kernel.m, kernel.width, kernel.out);
-      gemm.accumulate = true;
+      gemm.accumulate = onto_out;
       call.Execute(gemm);
     }
+    call.Execute(fp8);
   }
 };
 
@@ -162,6 +166,7 @@ constexpr Steps kConvertSteps{
     }};
 
 using Linear = quantized_gemm::LinearSteps<LinearWeight>;
+constexpr Steps kLoraSteps = layers::kLoraSteps<Linear::kForward, Linear::kWeight>;
 
 const Attr kAlgo{"algo", AttrType::kString}, kWeightDtype{"weight_dtype", AttrType::kString},
     kArch{"arch", AttrType::kInt}, kGroupSize{"group_size", AttrType::kInt};
@@ -190,8 +195,7 @@ Op WithFp8(std::string name, Op op) {
 const Op kFp8Linear = WithFp8("weight_only_linear_fp8", kLinear);
 const Op kFp8Layer = WithFp8("weight_only_layer_fp8", kLayer);
 const Op kFp8Grad = WithFp8("weight_only_linear_fp8_backward", kGrad);
-const Op kLoraLayer = lora::WithAdapter("weight_only_lora_layer", kFp8Layer,
-                                        lora::PackedSteps<LinearWeight>::kForward);
+const Op kLoraLayer = layers::WithAdapter("weight_only_lora_layer", kFp8Layer, kLoraSteps);
 
 const Op kQuantize{
     "weight_quantize", {{"x"}}, {"out", "scale"}, {kAlgo, kArch, kGroupSize}, kQuantizeSteps};
@@ -209,8 +213,7 @@ Op WithZeroPoint(Op op) {
 const Op kZeroPointLinear = WithZeroPoint(kLinear), kZeroPointLayer = WithZeroPoint(kLayer),
          kZeroPointGrad = WithZeroPoint(kGrad), kZeroPointDequantize = WithZeroPoint(kDequantize);
 const Op kZeroPointLoraLayer =
-    lora::WithAdapter("weight_only_lora_layer_zero_point", kZeroPointLayer,
-                      lora::PackedSteps<LinearWeight>::kForward);
+    layers::WithAdapter("weight_only_lora_layer_zero_point", kZeroPointLayer, kLoraSteps);
 
 const std::vector<std::string> kWeight = {"weight", "weight_scale"},
                                kAsymmetric = {"weight", "weight_scale", "zero_point"};
@@ -225,17 +228,19 @@ const bool kRegistered[] = {
     RegisterDifferentiable<kFp8Linear>(kLinearGradients, {{"out_grad"}}, Linear::kGrad),
     RegisterDifferentiable<kLayer>(kLayerGradients, {{"out_grad"}}, Linear::kGrad),
     RegisterDifferentiable<kFp8Layer>(kLayerGradients, {{"out_grad"}}, Linear::kGrad),
-    lora::RegisterPacked<kLoraLayer, LinearWeight>(kWeight),
+    layers::RegisterPacked<kLoraLayer>(kWeight),
     RegisterCallableGrad<kGrad>({"x"}),
     RegisterCallableGrad<kFp8Grad>({"x"}),
     RegisterDifferentiable<kZeroPointLinear>(kZeroPointGradients, {{"out_grad"}}, Linear::kGrad),
     RegisterDifferentiable<kZeroPointLayer>(kZeroPointGradients, {{"out_grad"}}, Linear::kGrad),
-    lora::RegisterPacked<kZeroPointLoraLayer, LinearWeight>(kAsymmetric),
+    layers::RegisterPacked<kZeroPointLoraLayer>(kAsymmetric),
     RegisterCallableGrad<kZeroPointGrad>({"x"}),
     Register<kZeroPointDequantize>(),
     Register<kQuantize>(),
     Register<kDequantize>(),
-    Register<kConvert>()};
+    Register<kConvert>(),
+    layers::AddFamily(
+        {{"weight_only_int8", "weight_only_int4"}, "algo", kAsymmetric, Linear::kWeight, kLayer})};
 
 }  // namespace
 }  // namespace paddle_ext::weight_only

@@ -23,6 +23,7 @@ struct Permute {
   const int32_t* permutation;
   const void* from;
   void* to;
+  bool accumulate = false;  // Adds to what `to` holds.
 
   int64_t threads() const { return CeilDiv(outer, kRows) * size * inner; }
 };
@@ -46,7 +47,9 @@ struct PermuteRows {
       values[row] = is_valid && row < rows ? from[row * width + source] : Narrow<T>(NAN);
     }
     for (int row = 0; row < Permute::kRows; ++row) {
-      if (row < rows) to[row * width + target] = values[row];
+      if (row >= rows) break;
+      T& result = to[row * width + target];
+      result = job.accumulate ? Narrow<T>(Widen(result) + Widen(values[row])) : values[row];
     }
   }
 };

@@ -57,10 +57,6 @@ inline quantized_gemm::Plan PlanFor(const AsymmetricInt8Kernel& kernel, const Gp
   return plan.mainloop == Mainloop::kDirect ? plan : quantized_gemm::Plan{Mainloop::kDequantize};
 }
 
-inline Choice Choose(const AsymmetricInt8Kernel& kernel, const Gpu& gpu) {
-  return quantized_gemm::Choose(kernel, PlanFor(kernel, gpu), gpu);
-}
-
 Status Launch(const AsymmetricInt8Kernel& kernel, const Queue& queue);
 
 template <typename Body>

@@ -1,5 +1,5 @@
 // winx_unzip; and wintx_linear, its layers and their gradients.
-#include "lora/steps.h"
+#include "layers/lora_op.h"
 #include "wintx/wintx.h"
 
 namespace paddle_ext::wintx {
@@ -119,6 +119,7 @@ struct LinearWeight {
 };
 
 using Linear = quantized_gemm::LinearSteps<LinearWeight>;
+constexpr Steps kLoraSteps = layers::kLoraSteps<Linear::kForward, Linear::kWeight>;
 
 // The names of the weight's five tensors, followed by others.
 std::vector<std::string> WeightAnd(std::vector<std::string> names = {}) {
@@ -141,8 +142,7 @@ const Op kLinear{
     "wintx_linear", Inputs({{"x"}}, {Optional("bias")}), {"out"}, kAttrs, Linear::kForward};
 const Op kLayer{
     "wintx_layer", kLinear.inputs, {"out"}, quantized_gemm::WithFeatures(kAttrs), Linear::kForward};
-const Op kLoraLayer =
-    lora::WithAdapter("wintx_lora_layer", kLayer, lora::PackedSteps<LinearWeight>::kForward);
+const Op kLoraLayer = layers::WithAdapter("wintx_lora_layer", kLayer, kLoraSteps);
 const Op kGrad{"wintx_linear_backward", Inputs({{"x"}}, {{"out_grad"}}), {}, kAttrs, Linear::kGrad};
 
 const bool kRegistered[] = {
@@ -151,8 +151,13 @@ const bool kRegistered[] = {
                                     Linear::kGrad),
     RegisterDifferentiable<kLayer>({{"x", WeightAnd()}, {"bias", WeightAnd({"bias"})}},
                                    {{"out_grad"}}, Linear::kGrad),
-    lora::RegisterPacked<kLoraLayer, LinearWeight>(WeightAnd()),
-    RegisterCallableGrad<kGrad>({"x"})};
+    layers::RegisterPacked<kLoraLayer>(WeightAnd()),
+    RegisterCallableGrad<kGrad>({"x"}),
+    layers::AddFamily({{"weight_only_int2", "weight_only_int2.5"},
+                       "quant_method",
+                       WeightAnd(),
+                       Linear::kWeight,
+                       kLayer})};
 
 }  // namespace
 }  // namespace paddle_ext::wintx

@@ -37,6 +37,12 @@ def cast_for_matmul(*tensors: Tensor) -> tuple[Tensor, ...]:
     return cast(_destination(amp, "matmul_v2", *tensors), *tensors) if amp else tensors
 
 
+def matmul_dtype(x: Tensor) -> str:
+    """The dtype that `cast_for_matmul(x)` gives x."""
+    amp, dtype = amp_settings(), dtype_name(x)
+    return _destination(amp, "matmul_v2", x) if amp and dtype in _CASTABLE else dtype
+
+
 def cast_for_norm(x: Tensor, residual: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
     """Casts x and the residual as AMP asks, and the parameters to a dtype that the kernels take.
 

@@ -68,13 +68,15 @@ class _Native:
         return traced
 
     def run_through_paddle(
-        self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...]
+        self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...], gradients: Sequence[int] = ()
     ) -> list[Tensor]:
+        """`gradients` is as in `OneFormOp`."""
         op, values = self.op, self.op.paddle_attrs(attrs)
         if paddle.in_dynamic_mode():
-            return compat.run_custom_op(self.registered, *inputs, *values)
+            return compat.run_recording(self.registered, inputs, values)
         inputs = tuple(map(self._in_graph, self.inputs, inputs))
         op.check([None if t is None else (t.shape, dtype_name(t)) for t in inputs], attrs)
+        inputs = compat.with_all_gradients(inputs, gradients)
         if compat.builds_pir():
             return list(compat.run_custom_op(self.registered, *inputs, *values))
         in_place = map(op.in_place_of, range(len(op.outputs)))
@@ -144,6 +146,37 @@ class Op:
         passing = self.differentiable if wanted else ()
         constants = [i for i, name in enumerate(self._op.outputs) if name not in passing]
         return _find(_form(self.name, wanted, self.gradients)), bool(wanted), constants
+
+
+class OneFormOp:
+    """A native op that an attribute tells which gradients to give (custom_ops/op/register.h).
+
+    `gradients` are the positions of the inputs that have one. The first `results` outputs pass a
+    gradient on, and the others are only for the backward.
+    """
+
+    def __init__(self, name: str, gradients: Sequence[int], results: int = 1) -> None:
+        self.name, self.gradients, self.results = name, gradients, results
+
+    def wanted(self, inputs: tuple[Tensor, ...]) -> int:
+        wanted = 0
+        for bit, index in enumerate(() if eager_grad_mode() is False else self.gradients):
+            if not getattr(inputs[index], "stop_gradient", True):
+                wanted |= 1 << bit
+        return wanted
+
+    def __call__(
+        self, inputs: tuple[Tensor, ...], attrs: tuple[Any, ...], wanted: int
+    ) -> list[Tensor]:
+        op, attrs = _find(self.name), (*attrs, wanted)
+        if wanted or eager_grad_mode() is None:
+            outputs = op.run_through_paddle(inputs, attrs, self.gradients if wanted else ())
+            for constant in outputs[self.results if wanted else 0 :]:
+                constant.stop_gradient = True
+        elif not (outputs := op.op.run_eagerly(inputs, attrs, False)):
+            with paddle.no_grad():
+                outputs = op.run_through_paddle(inputs, attrs)
+        return outputs[: self.results]
 
 
 class GradientOp:

@@ -1,6 +1,7 @@
 """Layers on top of `paddle_ext.functional`."""
 
 from paddle_ext.nn.dense import LayerNorm, Linear, RMSNorm, ZeroCenteredRMSNorm
+from paddle_ext.nn.fused import GatedMLP, linear_cross_entropy, project
 from paddle_ext.nn.lora import LoRALinear
 from paddle_ext.nn.moe import WintxMoE
 from paddle_ext.nn.quantized import QuantizedLinear
@@ -9,6 +10,7 @@ from paddle_ext.nn.weight_only import WeightOnlyLinear
 from paddle_ext.nn.wintx import WintxLinear
 
 __all__ = [
+    "GatedMLP",
     "LayerNorm",
     "Linear",
     "LoRALinear",
@@ -20,4 +22,6 @@ __all__ = [
     "WintxMoE",
     "ZeroCenteredRMSNorm",
     "build_rank_offset",
+    "linear_cross_entropy",
+    "project",
 ]

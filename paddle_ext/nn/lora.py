@@ -15,26 +15,10 @@ from paddle_ext._runtime import amp, compat
 from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.nn.dense import BareLinear, Linear
+from paddle_ext.nn.plain import PLAIN_FORWARDS, is_plain, is_transposed
 from paddle_ext.nn.quantized import QuantizedLinear, features, float_dtype, stored_weight
 from paddle_ext.nn.read_only import computed_weight
 from paddle_ext.ops import lora
-
-_PLAIN_FORWARDS = (paddle.nn.Linear.forward, Linear.forward, QuantizedLinear.forward)
-
-
-def _is_transposed(base: paddle.nn.Layer) -> bool:
-    return isinstance(base, BareLinear) and base.transpose_weight
-
-
-def _is_plain(base: paddle.nn.Layer) -> bool:
-    """Whether calling the layer is just x @ W + bias, so that the adapter can join that op."""
-    return (
-        (type(base).forward in _PLAIN_FORWARDS or type(base) is BareLinear)
-        and not _is_transposed(base)
-        and not any(compat.forward_hooks(base))
-        and not compat.overrides_forward(base)
-        and (base.bias is None or tuple(base.bias.shape) == features(base)[1:])
-    )
 
 
 @traceable
@@ -118,7 +102,7 @@ class LoRALinear(paddle.nn.Layer):
                 f"LoRALinear: base is a {type(base).__name__}; "
                 "it must be a Linear, float or quantized"
             )
-        k, n = features(base)[:: -1 if _is_transposed(base) else 1]
+        k, n = features(base)[:: -1 if is_transposed(base) else 1]
         self.base, self.scaling = base, scaling_for(rank, alpha)
         self.lora_dropout = checked_dropout(dropout)
         initializer = paddle.nn.initializer
@@ -160,19 +144,24 @@ class LoRALinear(paddle.nn.Layer):
         base, dropout = self.base, self.lora_dropout if self.training else 0.0
         if not self.adapter_is_on and add_bias and paddle.in_dynamic_mode():
             return base(x)
-        if not _is_plain(base):
+        if not is_plain(base) or is_transposed(base):
             out = base(x) if add_bias or base.bias is None else base(x) - base.bias
             return _add_update(out, x, down, up, self.scaling, dropout)
-        adapter = (down, up, _new_seed(down) if dropout else None, self.scaling, dropout)
+        adapter = self.adapter_for_a_call(down, up)
         if isinstance(base, QuantizedLinear):
             return base._multiply(x, adapter, add_bias)
         return _on_float(x, base.weight, base.bias if add_bias else None, adapter)
+
+    def adapter_for_a_call(self, down: Tensor, up: Tensor) -> lora.Adapter:
+        """With dropout, this draws a new seed."""
+        dropout = self.lora_dropout if self.training else 0.0
+        return down, up, _new_seed(down) if dropout else None, self.scaling, dropout
 
     def folded(self, dtype: str | None = None, share: float = 1.0) -> Tensor:
         """The base's [K, N] plus this share of the update, by default in the model's dtype."""
         base = self.base
         weight = base.dequantized() if isinstance(base, QuantizedLinear) else base.weight
-        weight, scaling = weight.T if _is_transposed(base) else weight, self.scaling * share
+        weight, scaling = weight.T if is_transposed(base) else weight, self.scaling * share
         return _fold(weight, self.lora_a, self.lora_b, scaling, dtype or float_dtype(base))
 
     @computed_weight
@@ -193,3 +182,6 @@ class LoRALinear(paddle.nn.Layer):
         if bias is not None:
             merged.bias = bias if isinstance(bias, compat.Parameter) else compat.as_parameter(bias)
         return merged
+
+
+PLAIN_FORWARDS.append(LoRALinear.forward)

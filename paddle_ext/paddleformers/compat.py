@@ -8,9 +8,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from paddle.nn import Layer
+from paddle.nn import GELU, Layer
 
 _TIES_THE_HEAD = re.compile(r"\S*embed_tokens\.weight -> lm_head\.weight|lm_head\.weight -> _")
+
+
+def is_tanh_gelu(activation: Any) -> bool:
+    return type(activation) is GELU and activation._approximate in (True, "tanh")
 
 
 def _corrected(rules: list[str], config: Any) -> list[str]:

@@ -8,8 +8,10 @@ from paddle_ext._runtime.importing import when_imported
 from paddle_ext.models.layers import kinds
 from paddle_ext.models.layers.integrations import INTEGRATIONS, Integration, Parts
 from paddle_ext.models.lora.files import FOLDER_FORMATS
+from paddle_ext.models.patching.blocks import BLOCKS
 from paddle_ext.paddleformers import (
     adapter_files,
+    blocks,
     corrections,
     dpo,
     fused_layers,
@@ -38,6 +40,7 @@ class _PaddleFormers(Integration):
 
 def register() -> None:
     kinds.register(*layers.LAYERS)
+    BLOCKS.extend(blocks.BLOCKS)
     INTEGRATIONS.append(_PaddleFormers())
     FOLDER_FORMATS["paddleformers"] = adapter_files
     when_imported("paddleformers.transformers.model_utils", saving.take_over)

@@ -13,6 +13,7 @@ from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.models.layers.kinds import Kind, Known, Role
 from paddle_ext.models.layers.roles import Mixin, TransposedWeight
 from paddle_ext.nn.dense import BareLinear
+from paddle_ext.nn.plain import PLAIN_FORWARDS
 
 _GEMMA = "paddleformers.transformers.gemma3_text.modeling"
 
@@ -27,6 +28,9 @@ class _Head(Mixin):
         if config.get("use_fused_head_and_loss_fn", False) or config.sequence_parallel:
             return self._theirs.forward(self, hidden_states, tensor_parallel_output)
         return self._ours.forward(self, hidden_states)
+
+
+PLAIN_FORWARDS.append(_Head.forward)
 
 
 @traceable

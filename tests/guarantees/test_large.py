@@ -24,7 +24,8 @@ from support.family_test import (
 
 from paddle_ext import ops
 from paddle_ext._runtime.loading import native
-from paddle_ext.check.arrays import to_array
+from paddle_ext.check.arrays import error_in_tolerances, to_array
+from paddle_ext.check.families import Lora
 from paddle_ext.library import H100
 
 
@@ -118,6 +119,21 @@ class TestLargeOnGpu(LargeTest):
             paddle.device.synchronize()
             paddle.device.cuda.empty_cache()
 
+    def test_dropouts_gradient_past_2_to_the_32(self):
+        """Moving the seed on by some steps of SplitMix64 gives the mask of the later rows."""
+        if paddle.device.cuda.get_device_properties().total_memory < 70 << 30:
+            self.skipTest("needs 70 GiB of GPU memory")
+        case, length = Lora(rows=18, k=4096, algo=None, dropout=0.25, autograd=True), 2**20 + 18
+        arrays, shapes = self.grown_shapes(case, "rows", length)
+        inputs = {k: None if a is None else self.grown(a, shapes[k]) for k, a in arrays.items()}
+        x_grad = self.ends(replace(case, rows=length).run(**inputs)[1], arrays["x"].shape)
+        steps = np.array([(length - case.rows) * case.k // 4], "uint64")
+        later = arrays["seed"] + (steps * np.uint64(0x9E3779B97F4A7C15)).view("int64")
+        for seed, rows in [(arrays["seed"], slice(9)), (later, slice(9, None))]:
+            exact = case.expected(arrays | {"seed": seed})
+            errors = error_in_tolerances(x_grad[rows], exact[1][rows], exact.slack[1][rows])
+            self.assertLessEqual(errors, 1)
+
 
 @for_each_family
 class TestLargeCases(LargeTest):
@@ -137,6 +153,8 @@ class TestLargeCases(LargeTest):
         # The first is only chosen for at most 2^30 elements. The others are for few blocks, or
         # for other GPUs or dtypes, and share their addressing with kernels that are reached.
         alike = r"bias epilogue|16 channels|16 warps|in a cluster|one pass, \d|64 x \d+(, fp64)?$"
+        # The first has a value for each row, and the second a test of its own.
+        alike += "|sum of the losses|masked update"
         missed = set(native().kernel_names()) - reached
         self.assertEqual([name for name in missed if not re.search(alike, name)], [])
         self.assertTrue(any(re.search(r"one pass, \d", name) for name in reached))

@@ -9,6 +9,8 @@ from paddle_ext.check.families import (
     Experts,
     Fp8Grad,
     FusedNorm,
+    GatedMlp,
+    HeadLoss,
     LayerNorm,
     Linear,
     Lora,
@@ -18,6 +20,7 @@ from paddle_ext.check.families import (
     Permute,
     RankAttention,
     Routing,
+    Siblings,
     Unzip,
     WeightOnly,
     WeightOnlyExperts,
@@ -125,6 +128,40 @@ def _variants():
     yield Lora(rows=40, dtype="bfloat16", half="float16", autograd=True)
     yield Lora(rows=300, k=192, n=144, algo="weight_only_int8", adapter_dtype="float16")
 
+    for rank in (24, 48, 64, 72):
+        yield Lora(rows=70, k=576, n=528, rank=rank, dropout=0.25 * (rank == 48), autograd=True)
+
+    grads = {"autograd": True}
+    yield Siblings(rows=131, k=576, n=544, rank=16, **grads)
+    yield Siblings(rows=41, k=99, n=23, kind="transposed", dtype="float64", dropout=0.25, **grads)
+    yield Siblings(rows=250, k=192, n=96, rank=24, kind="int8", dropout=0.25, **grads)
+    yield Siblings(rows=9, k=128, n=3136, rank=0, kind="zero_point", **grads)
+    yield Siblings(rows=120, k=128, n=3136, count=2, adapter_dtype="float16", **grads)
+    yield Siblings(rows=300, k=128, n=64, kind="act_order", dtype="bfloat16", count=2, **grads)
+    yield Siblings(rows=33, k=64, n=48, kind="int2", dtype="float32", **grads)
+
+    yield GatedMlp(rows=70, k=128, inner=576, n=72, rank=16, **grads)
+    yield GatedMlp(rows=41, k=99, inner=21, kind="float", dtype="float64", joined=True, **grads)
+    yield GatedMlp(rows=37, inner=576, joined=True, dropout=0.25, dtype="bfloat16", **grads)
+    yield GatedMlp(rows=37, inner=136, kind="float", activation="gelu_tanh", **grads)
+    yield GatedMlp(rows=19, inner=128, rank=40, kind="int2.5", **grads)
+    yield GatedMlp(rows=19, inner=77, rank=0, kind="int8", dtype="float32", **grads)
+    for rank in (24, 64):
+        yield GatedMlp(rows=19, inner=64, rank=rank, kind="transposed")
+    kinds = itertools.cycle(["int4", "int8", "zero_point", "int2", "act_order"])
+    for index, rows in enumerate([3, 13, 31, 5, 250, 120]):  # The activation in each mainloop.
+        k, is_joined = 3136 if rows == 120 else 192, index % 2 == 0
+        yield GatedMlp(rows=rows, k=k, inner=192, joined=is_joined, kind=next(kinds))
+    yield GatedMlp(rows=5, k=192, inner=192, joined=True, kind="int2.5", activation="gelu_tanh")
+
+    yield HeadLoss(rows=150, n=1000, kind="transposed", chunk_rows=64, ignores=True, **grads)
+    yield HeadLoss(rows=41, k=19, n=77, kind="float", dtype="float64", reduction="none", **grads)
+    yield HeadLoss(rows=37, k=128, n=528, dtype="bfloat16", chunk_rows=8, dropout=0.25, **grads)
+    yield HeadLoss(rows=1100, k=24, n=33, kind="float", rank=0, ignores=True, only_x=True, **grads)
+    yield HeadLoss(rows=3, k=8, n=120_008, kind="transposed", dtype="bfloat16", rank=0, **grads)
+    yield HeadLoss(rows=20, dtype="float32", reduction="none", only_x=True, ignores=True, **grads)
+    yield HeadLoss(reduction="sum", label_dtype="int32", kind="int8", chunk_rows=8)
+
     yield Packing(algo="weight_only_int4", group_size=128, through_arch70=True)
 
     yield Unzip(n=13)
@@ -209,6 +246,10 @@ def _large():
 
     for rank, algo in [(8, "weight_only_int4"), (20, None)]:
         yield Lora(rows=18, k=4096, rank=rank, algo=algo), "rows", 2**20 + 18, 90
+
+    yield Siblings(rows=18, k=4096), "rows", 2**20 + 18, 90
+    yield GatedMlp(rows=18, k=4096, inner=4096, kind="float"), "rows", 2**20 + 18, 90
+    yield HeadLoss(rows=18, k=4096, reduction="none"), "rows", 2**20 + 18, 90
 
     for algo, arch in [("weight_only_int4", 90), ("weight_only_int8", 80)]:
         yield WeightOnlyExperts(rows=6, hidden=4096, algo=algo), "rows", 2**20 + 6, arch

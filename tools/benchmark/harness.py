@@ -44,6 +44,8 @@ class Case:
     slack: torch.Tensor | float = 0
     """For a chain of ops: the further error that is allowed, as a share of the largest value."""
     peak_bytes: dict[str, int] = field(default_factory=dict)
+    is_eager: bool = False
+    """Whether our call is repeated as it is, and not replayed from a CUDA graph."""
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.bfloat16, mean: float = 0) -> torch.Tensor:

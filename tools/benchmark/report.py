@@ -26,6 +26,7 @@ FLOORS = {
     "winx_unzip": "a fill",
     "winx_zip": "a negation",
     "decoding": "dense bf16",
+    "linear_cross_entropy": "the bare GEMMs",
     "lora": "the dense GEMMs",
     "block": "the bare GEMMs",
 }

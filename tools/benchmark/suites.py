@@ -6,6 +6,7 @@ import datetime
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from types import SimpleNamespace
 
 import paddle
 import torch
@@ -17,6 +18,7 @@ from benchmark import (
     harness,
     linear,
     lora,
+    loss,
     moe,
     norms,
     random_sizes,
@@ -60,7 +62,8 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     },
     "decoding": decoding.cases,
     "lora": lora.layers,
-    "lora_decoder_layer": lora.decoder_layer,
+    "lora_ranks": lora.ranks,
+    "linear_cross_entropy": loss.cases,
     "winx_zip": wintx.encoding,
     "wintx_linear": wintx.forward,
     "wintx_linear_grad": wintx.backward,
@@ -72,7 +75,11 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
 
 
 def measure(case: Case) -> dict[str, float]:
-    graphs = {"ours": harness.PaddleGraph(case.ours), "floor": harness.torch_graph(case.floor)}
+    eager = SimpleNamespace(replay=case.ours, reset=lambda: None)
+    graphs = {
+        "ours": eager if case.is_eager else harness.PaddleGraph(case.ours),
+        "floor": harness.torch_graph(case.floor),
+    }
     graphs |= {name: harness.torch_graph(call) for name, call in case.peers.items()}
     graphs |= {name: harness.PaddleGraph(call) for name, call in case.paddle_peers.items()}
     if case.builtin and builtins_work_on_gpu() and (builtin := case.builtin()):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle.base import core, framework
 from paddle.base.layer_helper import LayerHelper
@@ -16,6 +18,7 @@ TENSOR_TYPES = (paddle.Tensor, paddle.static.Variable)
 TENSOR_TYPES += (paddle.pir.Value,) if _HAS_PIR_CUSTOM_OPS else ()
 run_custom_op = (paddle._C_ops if _HAS_PIR_CUSTOM_OPS else core.eager)._run_custom_op
 _thread = framework.global_var
+_STAND_IN_SHAPE = [1] * 9  # The library takes a bool tensor of this shape for an absent input.
 
 
 def eager_grad_mode() -> bool | None:
@@ -29,6 +32,35 @@ def eager_grad_mode() -> bool | None:
 
 def builds_pir() -> bool:
     return _HAS_PIR_CUSTOM_OPS and paddle.framework.in_pir_mode()
+
+
+@functools.cache
+def _eager_stand_in() -> Tensor:
+    return paddle.to_tensor(np.zeros(_STAND_IN_SHAPE, bool), place=paddle.CPUPlace())
+
+
+def run_recording(name: str, inputs: Sequence[Tensor], attrs: Sequence[Any]) -> list[Tensor]:
+    """An eager call. Under `saved_tensors_hooks`, Paddle 2.6 crashes if it saves a None."""
+    if not _HAS_PIR_CUSTOM_OPS:
+        stand_in = _eager_stand_in()
+        inputs = [stand_in if tensor is None else tensor for tensor in inputs]
+    return run_custom_op(name, *inputs, *attrs)
+
+
+def with_all_gradients(inputs: Sequence[Tensor], positions: Sequence[int]) -> tuple[Tensor, ...]:
+    """For a graph's op whose gradient op has an output for each of these inputs, wanted or not.
+
+    Such an input cannot be absent. Before PIR it must also need a gradient, so one that needs none
+    is replaced by an alias that does.
+    """
+    filled = list(inputs)
+    for index in positions:
+        if filled[index] is None:
+            filled[index] = paddle.zeros(_STAND_IN_SHAPE, "bool")
+        if filled[index].stop_gradient and not builds_pir():
+            filled[index] = filled[index].detach()
+            filled[index].stop_gradient = False
+    return tuple(filled)
 
 
 def append_legacy_op(

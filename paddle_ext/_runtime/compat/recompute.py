@@ -1,9 +1,10 @@
-"""Paddle's `recompute`, which gives no gradient to a block whose inputs need none."""
+"""Changes to Paddle's `recompute`, in its default, reentrant form."""
 
 from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -11,7 +12,7 @@ import paddle
 
 @functools.cache
 def keep_gradients_in_recompute() -> None:
-    """From now on such a block simply runs, so that the parameters in it get their gradients."""
+    """A block whose inputs need no gradient would get none. From now on it simply runs."""
     from paddle.distributed.fleet.recompute.recompute import RecomputeFunction
 
     apply = RecomputeFunction.apply
@@ -24,3 +25,15 @@ def keep_gradients_in_recompute() -> None:
         return apply(*args, **kwargs)
 
     RecomputeFunction.apply = staticmethod(apply_or_run)
+
+
+def wrap_recomputed_blocks(wrap: Callable[[Any], Any]) -> None:
+    """From now on each `recompute(block, ...)` runs and replays one new `wrap(block)`."""
+    from paddle.distributed.fleet.recompute.recompute import RecomputeFunction
+
+    apply = RecomputeFunction.apply
+
+    def apply_wrapped(block: Any, *args: Any, **kwargs: Any) -> Any:
+        return apply(wrap(block), *args, **kwargs)
+
+    RecomputeFunction.apply = staticmethod(apply_wrapped)

@@ -7,6 +7,7 @@ one. The first field is the batch size.
 
 from paddle_ext.check.families.asymmetric import Permute, ZeroPoint
 from paddle_ext.check.families.base import Family
+from paddle_ext.check.families.layers import GatedMlp, HeadLoss, Siblings
 from paddle_ext.check.families.linear import Linear, ParamGradAdd
 from paddle_ext.check.families.lora import Lora
 from paddle_ext.check.families.moe import Experts, Routing, WeightOnlyExperts
@@ -21,6 +22,8 @@ __all__ = [
     "Family",
     "Fp8Grad",
     "FusedNorm",
+    "GatedMlp",
+    "HeadLoss",
     "LayerNorm",
     "Linear",
     "Lora",
@@ -30,6 +33,7 @@ __all__ = [
     "Permute",
     "RankAttention",
     "Routing",
+    "Siblings",
     "Unzip",
     "WeightOnly",
     "WeightOnlyExperts",

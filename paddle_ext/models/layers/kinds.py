@@ -51,6 +51,14 @@ class Role:
 PLAIN = Role()
 
 
+def class_named(source: type[Layer] | str) -> Any:
+    """None while its module has not been imported, and so no layer can be one."""
+    if not isinstance(source, str):
+        return source
+    module, _, name = source.rpartition(".")
+    return getattr(sys.modules.get(module), name, None)
+
+
 class Known(NamedTuple):
     source: type[Layer] | str
     """A class, or its full name where we must not import its module."""
@@ -61,11 +69,7 @@ class Known(NamedTuple):
 
     @property
     def cls(self) -> Any:
-        """None while its module has not been imported, and so no layer can be one."""
-        if not isinstance(self.source, str):
-            return self.source
-        module, _, name = self.source.rpartition(".")
-        return getattr(sys.modules.get(module), name, None)
+        return class_named(self.source)
 
     def includes(self, cls: type) -> bool:
         return self.cls is not None and issubclass(cls, self.cls)

@@ -19,6 +19,7 @@ from paddle_ext._runtime.compat import traceable
 from paddle_ext.models.layers.in_place import TRAINED_AS
 from paddle_ext.models.layers.kinds import Kind, is_embedding, kind_of
 from paddle_ext.models.layers.walk import layers_of_kind, named_layers
+from paddle_ext.nn.plain import OPTIONAL_HOOKS
 
 _FROZEN = "_frozen_by_add_lora"  # On a layer: the names of its parameters that were trainable.
 
@@ -41,6 +42,9 @@ def _mark_output(layer: Layer, inputs: Any, output: Any) -> Any:
     if type(output) is tuple and output:
         return _needing_gradient(output[0]), *output[1:]
     return _needing_gradient(output)
+
+
+OPTIONAL_HOOKS.append(_mark_output)
 
 
 def _mark_input(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any] | None = None) -> Any:

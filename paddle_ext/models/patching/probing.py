@@ -17,7 +17,7 @@ from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import Array, Draws, to_array, to_tensor
 from paddle_ext._runtime.dispatch import dtype_name
 
-_LEADING_SIZES = ((2, 3), (6,), (1, 2, 3))  # A class may take only inputs of one rank.
+LEADING_SIZES = ((2, 3), (6,), (1, 2, 3))  # A class may take only inputs of one rank.
 _NORM_TOLERANCE = 1e-4
 _LINEAR_TOLERANCE = 5e-3  # Paddle's matmul may round float32 to TF32.
 
@@ -51,10 +51,10 @@ class _Trial:
         """Rows whose mean is not zero, some large, and some so small that epsilon matters."""
         spreads = np.array([1, 1, 30, 0.1, *[max(epsilon, 1e-8) ** 0.5] * 2])
         rows = self.rng.normal(0.7, 1, (len(spreads), math.prod(sizes))) * spreads[:, None]
-        return (self._tensor(rows.reshape(*leading, *sizes)) for leading in _LEADING_SIZES)
+        return (self._tensor(rows.reshape(*leading, *sizes)) for leading in LEADING_SIZES)
 
 
-def _difference(theirs: Any, ours: Any, rows: int) -> float:
+def largest_difference(theirs: Any, ours: Any, rows: int) -> float:
     """The largest difference in a row, as a share of that row's largest value."""
     if not isinstance(theirs, paddle.Tensor) or (theirs.shape, theirs.dtype) != (
         ours.shape,
@@ -80,7 +80,7 @@ def _compare(layer: Layer, ours: type[Layer], state: dict[str, Any], dtype: str)
             except Exception as error:  # It is the user's code, which may raise anything.
                 failure = error
             else:
-                differences.append(_difference(theirs, ours.forward(twin, x), rows=6))
+                differences.append(largest_difference(theirs, ours.forward(twin, x), rows=6))
     if not differences:
         raise RuntimeError(f"{type(failure).__name__}: {str(failure).strip():.100}")
     return float(np.max(differences))

@@ -23,6 +23,7 @@ from paddle_ext.models.layers.kinds import (
 )
 from paddle_ext.models.layers.report import Report, warn
 from paddle_ext.models.layers.walk import named_layers, prepare_to_change
+from paddle_ext.models.patching import blocks, mlps
 from paddle_ext.models.patching.probing import difference_reason
 from paddle_ext.nn.dense import BareLinear
 
@@ -76,8 +77,19 @@ def _patch_layer(layer: Layer, ours: type[Layer], is_mapped: bool) -> None:
     in_place.set_class(layer, ours)
 
 
+def _block_for(layer: Layer, mapping: Mapping[type, type]) -> blocks.Block | str | None:
+    """A string says why a mapped layer cannot be one."""
+    block = blocks.known_block(layer)
+    if block or mapping.get(type(layer)) is not nn.GatedMLP:
+        return block
+    mapped = mlps.mapped_block(layer)
+    if isinstance(mapped, str):
+        warn(f"patch: {mapped}, so such layers are left alone")
+    return mapped
+
+
 def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
-    """Put our LayerNorm and Linear into `model`, in place.
+    """Put our norms, linear layers and gated MLP into `model`, in place.
 
     Parameters, tied weights, hooks and `state_dict` keys stay as they are. A class with its own
     `forward` is left alone unless `mapping` names it, as in `{LlamaRMSNorm: nn.RMSNorm}`. Each such
@@ -85,10 +97,11 @@ def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
     """
     mapping, layers, report = mapping or {}, named_layers(model), Report()
     for theirs, target in mapping.items():
-        if target not in PATCH_TARGETS:
+        if target not in (*PATCH_TARGETS, nn.GatedMLP):
             raise ValueError(
                 f"mapping takes {theirs!r} to {target!r}; "
-                "it must be paddle_ext.nn's LayerNorm, RMSNorm, ZeroCenteredRMSNorm or Linear"
+                "it must be paddle_ext.nn's LayerNorm, RMSNorm, ZeroCenteredRMSNorm, Linear "
+                "or GatedMLP"
             )
         if not isinstance(theirs, type):
             raise TypeError(f"mapping has the key {theirs!r}; its keys must be layer classes")
@@ -98,8 +111,13 @@ def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
     has_ours = False
     for name, layer in layers:
         entry = known(layer)
-        if entry and not entry.patched:
+        if (entry and not entry.patched) or blocks.class_before_patch(layer):
             has_ours = True
+        elif block := _block_for(layer, mapping):
+            if why := block if isinstance(block, str) else blocks.patch_block(layer, block):
+                report.skipped[name] = why
+            elif not isinstance(block, str):
+                report.replaced[name] = block.shown
         elif ours := _target(layer, mapping):
             try:
                 _patch_layer(layer, ours, type(layer) in mapping)
@@ -130,6 +148,9 @@ def unpatch(model: Layer) -> Report:
             compat.set_class(layer, theirs)
             for attribute in added:
                 vars(layer).pop(attribute, None)
+            report.replaced[name] = theirs.__name__
+        elif theirs := blocks.class_before_patch(layer):
+            compat.set_class(layer, theirs)
             report.replaced[name] = theirs.__name__
         elif (other := quantizer_of(layer)) and other.unpatch(layer):
             report.replaced[name] = type(layer).__name__

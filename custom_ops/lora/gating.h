@@ -1,0 +1,62 @@
+// The step between a gated MLP's GEMMs, on matrices [m, width]:
+//
+//   forward:    act = T(f(gate) * up)
+//   backward:   gate_grad = T(act_grad * up * f'(gate))      up_grad = T(act_grad * f(gate))
+//
+// The backward also makes act again. It may write gate_grad over gate, up_grad over up, and act
+// over act_grad. A Pass (pass.h) can do all this as it reads; otherwise it is an elementwise job.
+#pragma once
+
+#include "common/activation.h"
+#include "common/elementwise.h"
+
+namespace paddle_ext::lora {
+
+struct Gating {
+  Dtype dtype;
+  bool is_gelu;
+  int64_t m, width;
+  Rows gate, up;
+  Rows act;                           // Or null.
+  Rows act_grad, gate_grad, up_grad;  // Null in the forward.
+
+  HOST_DEVICE bool IsAligned() const {
+    return width % 8 == 0 && gate.IsAligned() && up.IsAligned() && act.IsAligned() &&
+           act_grad.IsAligned() && gate_grad.IsAligned() && up_grad.IsAligned();
+  }
+
+  HOST_DEVICE int64_t count() const { return IsAligned() ? m * width / 8 : m * width; }
+
+  template <typename T>
+  HOST_DEVICE void Run(int64_t index) const {
+    IsAligned() ? Run<T, 8>(index) : Run<T, 1>(index);
+  }
+
+ private:
+  template <typename T, int N>
+  HOST_DEVICE void Run(int64_t index) const {
+    using Values = Pack<T, N>;
+    const int64_t row = index / (width / N), column = index * N - row * width;
+    const Activation<Acc<T>> activation(is_gelu);
+    Values gates = Values::At(gate, row, column), ups = Values::At(up, row, column), acts;
+    if (act_grad) {
+      acts = Values::At(act_grad, row, column);
+      UNROLL
+      for (int i = 0; i < N; ++i) {
+        const auto grads =
+            activation.Backward(Widen(gates.at[i]), Widen(ups.at[i]), Widen(acts.at[i]));
+        gates.at[i] = Narrow<T>(grads.gate), ups.at[i] = Narrow<T>(grads.up);
+        acts.at[i] = Narrow<T>(grads.act);
+      }
+      Values::At(gate_grad, row, column) = gates, Values::At(up_grad, row, column) = ups;
+    } else {
+      UNROLL
+      for (int i = 0; i < N; ++i) {
+        acts.at[i] = Narrow<T>(activation(Widen(gates.at[i]), Widen(ups.at[i])));
+      }
+    }
+    if (act) Values::At(act, row, column) = acts;
+  }
+};
+
+}  // namespace paddle_ext::lora

@@ -1,0 +1,21 @@
+// Runs an adapter's work with the fused kernels where they apply, and otherwise as GEMMs.
+#pragma once
+
+#include "lora/pass.h"
+#include "op/op.h"
+
+namespace paddle_ext::lora {
+
+template <typename Job>
+void RunElementwise(const Call& call, const Job& job) {
+  if (job.count() > 0) call.Execute(Elementwise<Job>{job});
+}
+
+// Runs the pass as one kernel, if there is one for all of it.
+bool TryFused(const Call& call, const Pass& pass);
+
+// Runs any gating by itself, and then the products in as few kernels as it can.
+void RunPass(const Call& call, const Pass& pass);
+void RunMaskedUpdate(const Call& call, const MaskedUpdate& update);
+
+}  // namespace paddle_ext::lora
