@@ -11,7 +11,13 @@ namespace paddle_ext {
 template <typename A>
 HOST_DEVICE A TimesSigmoid(A value, A t) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<A, float>) return __fdividef(value, 1 + __expf(-t));
+  if constexpr (std::is_same_v<A, float>) {
+    // __expf and __fdividef take three times the instructions, for the sake of subnormal results.
+    float power, sigmoid;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(t * -float(M_LOG2E)));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(sigmoid) : "f"(1 + power));
+    return value * sigmoid;
+  }
 #endif
   return value / (1 + std::exp(-t));
 }

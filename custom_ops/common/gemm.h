@@ -29,6 +29,7 @@ struct Gemm {
   bool allow_tf32 = false;
   Dtype out_dtype = dtype;  // Or float32 for 16-bit operands, without a bias.
   bool accumulate = false;  // Adds to what out holds, instead of a bias.
+  double scale = 1;         // Multiplies the product.
   // GPU only: where to put the sums over k of b, or of a with `sums_a`. cuBLASLt has this epilogue
   // for some sizes only, and Launch reports the others as Status::unsupported.
   void* depth_sums = nullptr;

@@ -24,11 +24,12 @@ namespace {
 // Runs on the calling thread alone. Outside a parallel region, MKL would otherwise start as many
 // threads as Paddle has allowed it, whatever ThreadCount() is.
 template <typename A>
-void Blas(int m, int n, int k, const Operand& a, const Operand& b, A beta, A* out, int stride) {
+void Blas(int m, int n, int k, const Operand& a, const Operand& b, A alpha, A beta, A* out,
+          int stride) {
   constexpr int kRowMajor = 101, kAsStored = 111;
   const int previous = MKL_Set_Num_Threads_Local ? MKL_Set_Num_Threads_Local(1) : 0;
   const auto call = [&](auto routine) {
-    routine(kRowMajor, kAsStored + a.transposed, kAsStored + b.transposed, m, n, k, 1,
+    routine(kRowMajor, kAsStored + a.transposed, kAsStored + b.transposed, m, n, k, alpha,
             static_cast<const A*>(a.data), a.stride, static_cast<const A*>(b.data), b.stride, beta,
             out, stride);
   };
@@ -74,9 +75,10 @@ void MultiplyNarrow(const Gemm& whole) {
       FillWithBias<T>(gemm, sums.data(), gemm.n);
       for (int64_t k = 0; k < gemm.k; k += kDepth) {
         const int64_t depth = Min(kDepth, gemm.k - k);
-        Blas(gemm.m, gemm.n, depth, Widened<T>(gemm.a.From(gemm.dtype, 0, k), gemm.m, depth, a),
-             Widened<T>(gemm.b.From(gemm.dtype, k, 0), depth, gemm.n, b), 1.0f, sums.data(),
-             gemm.n);
+        Blas<float>(gemm.m, gemm.n, depth,
+                    Widened<T>(gemm.a.From(gemm.dtype, 0, k), gemm.m, depth, a),
+                    Widened<T>(gemm.b.From(gemm.dtype, k, 0), depth, gemm.n, b), gemm.scale, 1,
+                    sums.data(), gemm.n);
       }
       for (int64_t i = 0; i < gemm.m; ++i) {
         Out* out = static_cast<Out*>(gemm.out) + i * gemm.out_stride;
@@ -96,7 +98,7 @@ void Multiply(const Gemm& gemm) {
     T* out = static_cast<T*>(gemm.out);
     if (gemm.bias || (gemm.k == 0 && !gemm.accumulate)) FillWithBias<T>(gemm, out, gemm.out_stride);
     if (gemm.k == 0) return;
-    Blas<T>(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.bias || gemm.accumulate, out,
+    Blas<T>(gemm.m, gemm.n, gemm.k, gemm.a, gemm.b, gemm.scale, gemm.bias || gemm.accumulate, out,
             gemm.out_stride);
   }
 }

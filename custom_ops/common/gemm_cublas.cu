@@ -152,7 +152,7 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue,
   if (found == 0) return {"cuBLASLt has no kernel for matrices of these sizes", true};
 
   return DispatchWide(AccumulatorOf(gemm.dtype), [&](auto type) {
-    const decltype(type) alpha = 1, beta = onto_out;
+    const decltype(type) alpha = gemm.scale, beta = onto_out;
     return ToStatus(cublasLtMatmul(handle, &product, &alpha, gemm.b.data, &b, gemm.a.data, &a,
                                    &beta, gemm.out, &out, gemm.out, &out, &best.algo,
                                    queue.workspace, workspace_bytes, queue.stream));

@@ -5,7 +5,7 @@
 
 namespace paddle_ext {
 
-template Status Launch(const Elementwise<lora::RoundAdapter>&, const Queue&);
+template Status Launch(const Elementwise<lora::RoundAdapters>&, const Queue&);
 template Status Launch(const Elementwise<lora::StoreAdapterGrad>&, const Queue&);
 template Status Launch(const Elementwise<lora::Dropout>&, const Queue&);
 template Status Launch(const Elementwise<lora::Gating>&, const Queue&);

@@ -82,6 +82,19 @@ struct RoundAdapter {
   }
 };
 
+// Two of those in one launch.
+struct RoundAdapters {
+  Dtype dtype;
+  RoundAdapter first, second;
+
+  HOST_DEVICE int64_t count() const { return first.count() + second.count(); }
+
+  template <typename T>
+  HOST_DEVICE void Run(int64_t index) const {
+    index < first.count() ? first.Run<T>(index) : second.Run<T>(index - first.count());
+  }
+};
+
 // An adapter's gradient, from sums[width, padded rank] in the accumulator type of `dtype`.
 struct StoreAdapterGrad {
   Dtype dtype;

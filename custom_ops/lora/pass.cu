@@ -58,9 +58,8 @@ class Warp {
         end_(min(first_ + job.rows, job.m)) {}
 
   DEVICE void Run(uint8_t* shared) {
-    uint8_t *const ring = shared + PassPlan::SumBytes(kProjections), *const ring_end =
-                                                                         ring +
-                                                                         job_.stages * kStageBytes;
+    uint8_t* const ring = shared + PassPlan::SumBytes(kProjections);
+    uint8_t* const ring_end = ring + job_.stages * kStageBytes;
     const unsigned ahead = (job_.stages - 1) * kStepRows;
     WaitForPreviousKernel();
     LetNextKernelStart();
@@ -123,16 +122,14 @@ class Warp {
     return static_cast<T*>(rows.data) + (uint64_t{row} * unsigned(rows.stride) + column);
   }
 
-  // What lies past the last row or column becomes zeros. The inputs are marked as read once, so
-  // that they do not push the results of the GEMM before out of L2.
+  // What lies past the last row or column becomes zeros.
   DEVICE void Fetch(uint8_t* stage, unsigned first_row) const {
     if (first_row < end_) {
       ForEachVector(first_row, [&](unsigned offset, unsigned row, unsigned column, bool inside) {
 #pragma unroll
         for (int i = 0; i < kInputs; ++i) {
-          CopyAsync(TileOf(stage, i) + offset,
-                    At(job_.inputs[i], inside ? row : 0, inside ? column : 0), inside ? 16 : 0,
-                    CachePolicy(true));
+          CopyAsync<16>(TileOf(stage, i) + offset,
+                        At(job_.inputs[i], inside ? row : 0, inside ? column : 0), inside ? 16 : 0);
         }
       });
       if (kSumsGrads && warp() < kStrips) {

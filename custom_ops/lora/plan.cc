@@ -34,6 +34,14 @@ bool HasInstance(const Pass& pass, const PassPlan& plan) {
   return plan.projections == 0 || plan.projections == plan.count;
 }
 
+// The partial sums grow with the rank. Past this one they cost more than a second read of x, unless
+// the pass also saves storing a masked x, or reading act.
+bool AreGemmsFaster(const Pass& pass) {
+  const int64_t kMostRank = getenv("RANK") ? atoi(getenv("RANK")) : 32;
+  const Products& first = pass.products[0];
+  return !pass.gating && !first.mask && first.adapter.rank > kMostRank;
+}
+
 // Returns the number of strips, or 0 if they are too many.
 int CutIntoStrips(const Pass& pass, int64_t width, Products* strips) {
   int count = 0;
@@ -70,7 +78,7 @@ PassPlan::PassPlan(const Pass& pass, const Gpu& gpu, Arena& arena) {
   const int stage_bytes = StageBytes(inputs, sums_grads ? count : 0);
   stages = Min((gpu.dynamic_shared_bytes() - SumBytes(projections)) / stage_bytes, kMostStages);
   shared_bytes = SumBytes(projections) + stages * stage_bytes;
-  if (stages < 2 || !HasInstance(pass, *this)) count = 0;
+  if (stages < 2 || !HasInstance(pass, *this) || AreGemmsFaster(pass)) count = 0;
 
   // The gradients' partial sums grow with the number of blocks, so each SM gets only one.
   across = CeilDiv(width, kColumns);

@@ -3,6 +3,27 @@
 namespace paddle_ext::lora {
 namespace {
 
+// The GEMM writes the gradient itself, unless that needs rounding or has padding.
+void SumGrad(const Call& call, Dtype dtype, int64_t m, const Rows& x, const Products& products) {
+  const Adapter& grad = products.grad;
+  const int64_t width = products.width, rank = grad.padded_rank();
+  const Operand x_t{x.data, x.stride, true},
+      cofactor{products.cofactor.data, products.cofactor.stride};
+  Gemm gemm{dtype, width, rank, m, x_t, cofactor, grad.data, grad.row_stride};
+  gemm.out_dtype = AccumulatorOf(dtype);
+  if (grad.dtype != gemm.out_dtype || grad.rank != rank || grad.width != width) {
+    gemm.out = call.Scratch(width * rank, gemm.out_dtype), gemm.out_stride = rank;
+    call.Execute(gemm);
+    return RunElementwise(call, StoreAdapterGrad{dtype, gemm.out, grad});
+  }
+  if (grad.row_stride == 1) {  // It lies as its transpose.
+    gemm.a = {cofactor.data, cofactor.stride, true}, gemm.b = {x.data, x.stride};
+    gemm.m = rank, gemm.n = width, gemm.out_stride = grad.rank_stride;
+  }
+  gemm.scale = grad.scale, gemm.accumulate = grad.accumulate;
+  call.Execute(gemm);
+}
+
 void RunAsGemms(const Call& call, Dtype dtype, int64_t m, const Products& products) {
   const auto& [given, width, mask, adapter, projected, cofactor, grad, next] = products;
   const ScratchScope scope(*call.device);
@@ -12,27 +33,13 @@ void RunAsGemms(const Call& call, Dtype dtype, int64_t m, const Products& produc
     x.data = call.Scratch(m * width, dtype);
     RunElementwise(call, Dropout{dtype, m * width, mask, given.data, x.data});
   }
+  void* rounded = projected ? call.Scratch(width * rank, dtype) : nullptr;
+  RunElementwise(call, RoundAdapters{dtype, {dtype, adapter, width, {rounded, rank}}, next});
   if (projected) {
-    void* rounded = call.Scratch(width * rank, dtype);
-    RunElementwise(call, RoundAdapter{dtype, adapter, width, {rounded, rank}});
-    call.Execute(Gemm{dtype,
-                      m,
-                      rank,
-                      width,
-                      {x.data, x.stride},
-                      {rounded, rank},
-                      projected.data,
-                      projected.stride});
+    const Operand a{x.data, x.stride}, b{rounded, rank};
+    call.Execute(Gemm{dtype, m, rank, width, a, b, projected.data, projected.stride});
   }
-  if (grad.data) {
-    void* sums = call.Scratch(width * rank, AccumulatorOf(dtype));
-    Gemm gemm{dtype, width, rank, m, {x.data, x.stride, true}, {cofactor.data, cofactor.stride},
-              sums,  rank};
-    gemm.out_dtype = AccumulatorOf(dtype);
-    call.Execute(gemm);
-    RunElementwise(call, StoreAdapterGrad{dtype, sums, grad});
-  }
-  RunElementwise(call, next);
+  if (grad.data) SumGrad(call, dtype, m, x, products);
 }
 
 }  // namespace

@@ -37,11 +37,17 @@ _LOSS = OneFormOp("linear_cross_entropy", _gradients(2, 1))
 
 
 def float_operands(
-    weight: Tensor, bias: Tensor | None, transposed: bool, adapter: Adapter | None = None
+    weight: Tensor,
+    bias: Tensor | None,
+    transposed: bool,
+    adapter: Adapter | None = None,
+    allow_tf32: bool | None = None,
 ) -> Operands:
+    """`allow_tf32` follows Paddle's own switch by default."""
+    allow_tf32 = compat.cublas_allows_tf32() if allow_tf32 is None else allow_tf32
     weight, bias = amp.cast_for_matmul(weight, bias)
     adapter, algo = adapter or _NO_ADAPTER, "transposed" if transposed else "float"
-    attrs = (algo, 0, 0, 0, False, compat.cublas_allows_tf32(), *adapter[3:])
+    attrs = (algo, 0, 0, 0, False, allow_tf32, *adapter[3:])
     return (weight, *_ABSENT[0][1:_BIAS], bias, *adapter[:3]), attrs
 
 

@@ -104,6 +104,9 @@ def _causal_lm(theirs: Forward, model: Any, *args: Any, **kwargs: Any) -> Any:
     if model.training and compat.eager_grad_mode():
         given = inspect.signature(theirs).bind_partial(model, *args).arguments if args[1:] else {}
         labels = kwargs.get("labels", given.get("labels"))
+        if model.config.get("recompute_granularity") and "use_cache" not in given:
+            # Phi3 and Gemma3 keep a cache by default, to which a replay would add its keys again.
+            kwargs.setdefault("use_cache", False)
         if (
             isinstance(labels, paddle.Tensor)
             and is_fusable(model.lm_head)

@@ -14,6 +14,10 @@ _TIES_THE_HEAD = re.compile(r"\S*embed_tokens\.weight -> lm_head\.weight|lm_head
 
 
 def is_tanh_gelu(activation: Any) -> bool:
+    from paddleformers.transformers.activations import PaddleGELUTanh
+
+    if type(activation) is PaddleGELUTanh:
+        return True
     return type(activation) is GELU and activation._approximate in (True, "tanh")
 
 

@@ -261,12 +261,7 @@ class TestLinear(BuiltinTest):
     def setUp(self):
         super().setUp()
         self.need(hasattr(paddle._C_ops, "linear_v2"))
-        if self.device == "gpu" and "FLAGS_cublas_allow_tf32" in paddle.base.core.globals():
-            self.addCleanup(paddle.set_flags, paddle.get_flags("FLAGS_cublas_allow_tf32"))
-            paddle.set_flags({"FLAGS_cublas_allow_tf32": False})
-        elif self.device == "gpu":
-            paddle.base.core.set_cublas_switch(False)
-            self.addCleanup(paddle.base.core.set_cublas_switch, True)
+        self.switch_tf32_off()
 
     def check(self, mode, dtype, rows, transposed, bias_shape, trainable):
         x, weight = self.normal((*rows, 24), dtype), self.normal((24, 10), dtype)

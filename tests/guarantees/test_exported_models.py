@@ -9,7 +9,8 @@ import pytest
 from support import DATA, ROOT
 from support.predictor import serve
 
-from paddle_ext import functional
+import paddle_ext
+from paddle_ext import functional, nn
 from paddle_ext._runtime.loading import native
 
 
@@ -44,6 +45,39 @@ def test_a_saved_model_runs_in_a_new_process(tmp_path):
     paddle.jit.save(model, str(tmp_path / "model"), [paddle.static.InputSpec([-1, 8])])
     (out,) = serve({str(tmp_path / "model"): [x]}, loader="jit.load").values()
     np.testing.assert_array_equal(out, expected)
+
+
+class Decoder(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.head = nn.RMSNorm(64), nn.Linear(64, 50)
+        self.qk = paddle.nn.LayerList([nn.Linear(64, 64), nn.Linear(64, 64)])
+        self.mlp = nn.GatedMLP(nn.Linear(64, 256), None, nn.Linear(128, 64))
+
+    def forward(self, x, labels):
+        q, k = nn.project(self.norm(x), self.qk)
+        return nn.linear_cross_entropy(self.mlp(q * k), self.head, labels, reduction="none")
+
+
+def test_fused_layers_run_in_a_new_process(tmp_path):
+    paddle.set_device("cpu")
+    paddle.seed(0)
+    rng, feeds, expected = np.random.default_rng(0), {}, []
+    feed = [rng.normal(size=(5, 64)).astype("float32"), np.array([3, -100, 49, 0, 7])]
+    specs = [paddle.static.InputSpec([-1, 64]), paddle.static.InputSpec([-1], "int64")]
+    for name in ("float", "adapted"):
+        model = Decoder()
+        if name == "adapted":
+            paddle_ext.quantize(model, "weight_only_int4", progress=False)
+            paddle_ext.add_lora(model, 4)
+            model.mlp.down_proj.lora_b.set_value(0.1 * paddle.randn([4, 64]))
+        model.eval()
+        expected.append(model(*map(paddle.to_tensor, feed)).numpy())
+        paddle.jit.save(model, str(tmp_path / name), specs)
+        feeds[str(tmp_path / name)] = feed
+    for loader in ("jit.load", "predictor"):
+        for found, losses in zip(serve(feeds, loader=loader).values(), expected, strict=True):
+            np.testing.assert_array_equal(found, losses)
 
 
 OTHER_LOADERS = """

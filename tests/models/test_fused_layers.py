@@ -3,7 +3,6 @@
 import copy
 import functools
 import itertools
-from unittest import mock
 
 import numpy as np
 import paddle
@@ -11,11 +10,11 @@ import paddle.nn.functional as F
 from paddle.distributed.fleet import utils
 from support import HALVES, MODES, OpTest, also_on_gpu, forced_amp, to_static
 from support.family_test import native_calls
+from support.fused import fused_calls, modes, names
 
 import paddle_ext
 from paddle_ext import nn
 from paddle_ext._runtime import norm_outputs
-from paddle_ext._runtime.dispatch import OneFormOp
 from paddle_ext.check.arrays import to_array
 from paddle_ext.library import H100
 
@@ -69,23 +68,11 @@ def is_base(model, layer):
     return any(layer is each.base for each in model.sublayers() if isinstance(each, nn.LoRALinear))
 
 
-def fused_calls():
-    """Gives the name and the attributes of each call of the fused ops."""
-    return mock.patch.object(OneFormOp, "__call__", autospec=True, side_effect=OneFormOp.__call__)
-
-
-def names(spy):
-    return [call.args[0].name for call in spy.call_args_list]
-
-
-def modes(spy):
-    return [call.args[2][1] for call in spy.call_args_list if call.args[0].name == "gated_mlp"]
-
-
 class FusedTest(OpTest):
     def setUp(self):
         super().setUp()
         self.need_builtins()
+        self.switch_tf32_off()
         self.x = self.normal((3, 11, WIDTH))
 
     def block(self, algo=None, rank=0, cls=Block, joined=False, **lora):

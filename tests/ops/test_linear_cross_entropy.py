@@ -6,7 +6,15 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
-from support import HALVES, MODES, OpTest, also_on_gpu, forced_amp, needs_gpu
+from support import (
+    HALVES,
+    MODES,
+    OpTest,
+    also_on_gpu,
+    forced_amp,
+    needs_gpu,
+    skipping_without_gpu_kernel,
+)
 from support.family_test import native_calls
 
 import paddle_ext
@@ -45,6 +53,10 @@ class Loss(paddle.nn.Layer):
 
 
 class LossTest(OpTest):
+    def setUp(self):
+        super().setUp()
+        self.switch_tf32_off()
+
     def inputs(self, rows=21, k=24, n=50, dtype="float32"):
         labels = self.rng.integers(0, n, rows)
         labels[1::4] = -100
@@ -66,7 +78,8 @@ class TestLoss(LossTest):
             share = 1 / (labels != -100).sum() if reduction == "mean" else 1
             losses, *grads = exact(*arrays, labels, seed * share)
             grads[1] = grads[1].T if transposed else grads[1]
-            with self.subTest(mode=mode, reduction=reduction, trained=trained):
+            case = self.subTest(mode=mode, reduction=reduction, trained=trained)
+            with case, skipping_without_gpu_kernel():
                 out, found = self.differentiate(
                     mode, Loss(transposed, reduction), given, trained, seed
                 )

@@ -87,6 +87,16 @@ class OpTest(unittest.TestCase):
         if not self.has_builtins:
             self.skipTest("this Paddle has no built-ins for this GPU")
 
+    def switch_tf32_off(self):
+        """For Paddle's own GEMMs, and for our layers, which follow them."""
+        core, flag = paddle.base.core, "FLAGS_cublas_allow_tf32"
+        if self.device == "gpu" and flag in core.globals():
+            self.addCleanup(paddle.set_flags, paddle.get_flags(flag))
+            paddle.set_flags({flag: False})
+        elif self.device == "gpu":
+            self.addCleanup(core.set_cublas_switch, core.get_cublas_switch())
+            core.set_cublas_switch(False)
+
     def need_strided_views(self):
         self.need_builtins()
         if not paddle.get_flags("FLAGS_use_stride_kernel")["FLAGS_use_stride_kernel"]:

@@ -128,8 +128,8 @@ def _variants():
     yield Lora(rows=40, dtype="bfloat16", half="float16", autograd=True)
     yield Lora(rows=300, k=192, n=144, algo="weight_only_int8", adapter_dtype="float16")
 
-    for rank in (24, 48, 64, 72):
-        yield Lora(rows=70, k=576, n=528, rank=rank, dropout=0.25 * (rank == 48), autograd=True)
+    for rank, dropout in [(24, 0), (48, 0.25), (64, 0), (64, 0.25), (72, 0)]:
+        yield Lora(rows=70, k=576, n=528, rank=rank, dropout=float(dropout), autograd=True)
 
     grads = {"autograd": True}
     yield Siblings(rows=131, k=576, n=544, rank=16, **grads)

@@ -183,7 +183,8 @@ class _OnLayers(Family):
     def _operands(self, given: dict[str, Tensor], k: int, n: int) -> ops.Operands:
         adapter = given["lora_a"], given["lora_b"], given["seed"], SCALING, self.dropout
         if not (kind := _PACKED.get(self.kind)):
-            return ops.float_operands(given["weight"], given["bias"], self.kind != "float", adapter)
+            transposed = self.kind != "float"
+            return ops.float_operands(given["weight"], given["bias"], transposed, adapter, False)
         weight = [*kind.weight(given), *([given["zero_point"]] if "zero_point" in given else [])]
         settings = (kind.algo, -1, k, n, False)
         return ops.packed_operands(weight, given.get("order"), given["bias"], settings, adapter)

@@ -65,7 +65,7 @@ def test_it_trains_with_recompute_and_resumes(folders, name, tmp_path):
     )
     model, calls = adapted(folders[name], **RECOMPUTE), []
     before = loss_of(model)
-    model.model.layers[0].mlp.down_proj.register_forward_pre_hook(lambda *_: calls.append(1))
+    model.model.layers[0].input_layernorm.register_forward_pre_hook(lambda *_: calls.append(1))
     train(model, tmp_path / "first", **formats)
     assert len(calls) == 2 * 6 and loss_of(model) < 0.9 * before
     assert all(p.numpy().any() for n, p in model.named_parameters() if n.endswith("lora_b"))
