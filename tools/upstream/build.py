@@ -62,7 +62,8 @@ def main() -> None:
             Path(scratch, name).touch()
         command = [*cuda.nvcc.command, "-std=c++17", "-O3", "-w", "--expt-relaxed-constexpr"]
         command += [f"-gencode=arch=compute_{arch},code=sm_{arch}" for arch in archs]
-        command += [*cuda.includes, *(f"-I{folder}" for folder in (scratch, paddle, cutlass))]
+        folders = (cuda.cublas_headers, scratch, paddle, cutlass)
+        command += [*cuda.includes, *(f"-I{folder}" for folder in folders)]
         command += ["-shared", "-Xcompiler=-fPIC", str(source), "-o", f"{scratch}/library"]
         command += [f"-L{cuda.cublas.parent}", f"-l:libcublas.so.{cuda.major}"]
         run([*command, f"-Xlinker=-rpath={cuda.cublas.parent}"], "compiling Paddle's kernels")
