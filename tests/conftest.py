@@ -16,7 +16,7 @@ if {"AuthenticAMD", "avx2"} <= set(Path("/proc/cpuinfo").read_text().split()):
 def pytest_addoption(parser):
     parser.addoption("--cases", type=int, default=30, help="examples for each Hypothesis test")
     parser.addoption("--seed", type=int, default=0, help="another value draws other examples")
-    parser.addoption("--no-poison", action="store_true", help="leave new memory unwritten")
+    parser.addoption("--no-poison", action="store_true", help="fill only what cuBLAS writes")
 
 
 def pytest_configure(config):

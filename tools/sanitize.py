@@ -29,7 +29,8 @@ CPU_TESTS = [
     for folder, names in {
         "guarantees": ["variants", "hard_inputs", "random_inputs", "bad_inputs"],
         "enable": ["builtin_kernels"],
-        "ops": ["quant", "moe", "winx_unzip", "winx_zip", "zero_point"],
+        "ops": ["quant", "moe", "winx_unzip", "winx_zip", "zero_point", "linear_cross_entropy"],
+        "models": ["fused_layers"],
     }.items()
     for name in names
 ]
@@ -48,12 +49,10 @@ GPU_TOOLS = {
     "synccheck": ["--num-cuda-barriers", "4096"],
 }
 # racecheck finds races inside cuBLAS's `nvjet` kernels. Those also write with TMA, which initcheck
-# does not see, so it reports the kernels that read their results. The tests' poison covers those.
-READERS_OF_CUBLAS = "splitKreduce_kernel|lora::Dropout|lora::StoreAdapterGrad|ConvertRun"
-READERS_OF_CUBLAS += "|MmaMainloop<.*wintx::Int2, .*LowRankUpdate"
+# does not see. The tests mark their results as written, but cannot do so for their workspace.
 FROM_CUBLAS = (
     r"Race reported between \w+ access at nvjet_"
-    rf"|Uninitialized __global__ memory read.*\n.* at .*(?:{READERS_OF_CUBLAS})"
+    r"|Uninitialized __global__ memory read.*\n.* at .*splitKreduce_kernel"
 )
 # initcheck keeps 256 reports at a time, and counts this warning as one more. Each launch is waited
 # for, so the reports that it drops are from the kernel whose others it printed.

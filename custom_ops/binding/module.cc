@@ -206,6 +206,7 @@ PYBIND11_MODULE(paddle_ext_native, module) {
   module.def("limit_arch", [](int arch) { testing::arch_limit = arch; });
   module.def("limit_sms", [](int count) { testing::sm_limit = count; });
   module.def("limit_shared_memory", [](int bytes) { testing::shared_limit = bytes; });
+  module.def("poison_gemms", [](bool on) { testing::poison_gemms = on; });
   module.def("poison", [](bool on) { testing::poison = on; });
 }
 

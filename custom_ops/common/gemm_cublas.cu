@@ -6,6 +6,7 @@
 
 #include "common/gemm.h"
 #include "common/launch.cuh"
+#include "common/testing.h"
 #include "common/vector.cuh"
 
 namespace paddle_ext {
@@ -151,6 +152,11 @@ Status Multiply(const Gemm& gemm, bool onto_out, const Queue& queue,
   }
   if (found == 0) return {"cuBLASLt has no kernel for matrices of these sizes", true};
 
+  if (testing::poison_gemms && !onto_out) {
+    const int64_t size = SizeOf(gemm.out_dtype);
+    RETURN_IF_ERROR(paddle_ext::ToStatus(cudaMemset2DAsync(gemm.out, gemm.out_stride * size, 0xFF,
+                                                           gemm.n * size, gemm.m, queue.stream)));
+  }
   return DispatchWide(AccumulatorOf(gemm.dtype), [&](auto type) {
     const decltype(type) alpha = gemm.scale, beta = onto_out;
     return ToStatus(cublasLtMatmul(handle, &product, &alpha, gemm.b.data, &b, gemm.a.data, &a,

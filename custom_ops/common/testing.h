@@ -17,4 +17,8 @@ extern std::atomic<int> shared_limit;
 // Fill new outputs and workspaces with 0xFF bytes, which are NaN in every float type.
 extern std::atomic<bool> poison;
 
+// Fill only what cuBLAS is about to write in that way. It writes with TMA, which initcheck does not
+// see.
+extern std::atomic<bool> poison_gemms;
+
 }  // namespace paddle_ext::testing

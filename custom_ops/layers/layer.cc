@@ -163,7 +163,7 @@ lora::Adapter Layer::B(bool is_grad) const {
 
 lora::Mask Layer::MaskFrom(int64_t first_row) const {
   if (rank == 0 || dropout() == 0) return {};
-  return {static_cast<const int64_t*>(call_["seed"].data), uint32_t(dropout() * 65536),
+  return {static_cast<const int64_t*>(call_["seed"].data), uint32_t(dropout() * 32768),
           first_row * stored.k / lora::Mask::kRun};
 }
 

@@ -15,6 +15,7 @@
 namespace paddle_ext::lora {
 
 inline constexpr int kRankStep = 16;
+inline constexpr int64_t kLongestSide = 1 << 24;  // For our GPU kernels, which count in 32 bits.
 
 // A or B, or the gradient of one, seen as a matrix [width, rank].
 struct Adapter {
@@ -114,39 +115,42 @@ struct StoreAdapterGrad {
 // index, so the backward makes it again and nothing is stored. The factor 1 / (1 - rate) is in the
 // scale of A.
 struct Mask {
-  static constexpr int kRun = 8;  // The elements that one call of Kept decides.
+  static constexpr int kRun = 8;  // The elements that one call of At decides, by 15 bits each.
 
   const int64_t* seed = nullptr;  // Null for no dropout.
-  uint32_t threshold = 0;         // The rate, times 2^16.
+  uint32_t threshold = 0;         // The rate, times 2^15.
   int64_t first_run = 0;          // Where x is a part of a longer one.
 
   HOST_DEVICE explicit operator bool() const { return seed; }
 
   struct Run {
-    uint64_t bits[2];
-    uint32_t threshold;
+    uint32_t signs[4];  // Bit 15 of each half is set where the element is kept.
 
-    HOST_DEVICE bool Keeps(int i) const {
-      return (bits[i / 4] >> i % 4 * 16 & 0xffff) >= threshold;
-    }
+    HOST_DEVICE bool Keeps(int i) const { return signs[i / 2] >> (i % 2 * 16 + 15) & 1; }
+
+#ifdef __CUDACC__
     // For the 16-bit elements 2 * pair and 2 * pair + 1, all ones where they are kept.
-    HOST_DEVICE uint32_t PairBits(int pair) const {
-      return (Keeps(2 * pair) ? 0xffffu : 0) | (Keeps(2 * pair + 1) ? 0xffff0000u : 0);
+    DEVICE uint32_t PairBits(int pair) const {
+      uint32_t bits;
+      asm("prmt.b32 %0, %1, 0, 0xbb99;" : "=r"(bits) : "r"(signs[pair]));
+      return bits;
     }
+#endif
   };
 
+  // The bits are those of Philox4x32-7 under a key of 0, on a counter that starts at the seed.
   // `seed_value` is *seed, which a kernel reads once.
   HOST_DEVICE Run At(uint64_t seed_value, int64_t run) const {
-    const uint64_t index = 2 * (first_run + run);
-    return {{SplitMix64(seed_value, index), SplitMix64(seed_value, index + 1)}, threshold};
-  }
-
- private:
-  static HOST_DEVICE uint64_t SplitMix64(uint64_t seed, uint64_t index) {
-    uint64_t bits = seed + (index + 1) * 0x9e3779b97f4a7c15;
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return bits ^ bits >> 31;
+    const uint64_t counter = seed_value + uint64_t(first_run + run) * 0x9e3779b97f4a7c15;
+    uint32_t a = counter, b = counter >> 32, c = 0, d = 0;
+    UNROLL
+    for (uint32_t round = 0; round < 7; ++round) {
+      const uint64_t of_a = uint64_t{0xd2511f53} * a, of_c = uint64_t{0xcd9e8d57} * c;
+      a = of_c >> 32 ^ b ^ round * 0x9e3779b9, b = of_c;
+      c = of_a >> 32 ^ d ^ round * 0xbb67ae85, d = of_a;
+    }
+    const auto compare = [&](uint32_t bits) { return (bits | 0x80008000) - threshold * 0x10001; };
+    return {{compare(a), compare(b), compare(c), compare(d)}};
   }
 };
 
@@ -198,7 +202,9 @@ struct MaskedUpdate {
   bool accumulate;
 
   // Whether the GPU has a kernel for it. Otherwise it is a GEMM and a Dropout.
-  bool IsFusable() const { return SizeOf(dtype) == 2 && width % 8 == 0; }
+  bool IsFusable() const {
+    return SizeOf(dtype) == 2 && width % 8 == 0 && Max(m, width) <= kLongestSide;
+  }
 };
 
 inline const KernelName kMaskedUpdateKernel{"adapter, masked update"};

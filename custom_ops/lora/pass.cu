@@ -302,8 +302,7 @@ auto KernelFor(const PassPlan& plan) -> void (*)(Job) {
   if (plan.inputs == 3) return PassKernel<T, 3, 3, 2, true>;
   if (plan.inputs == 2) return PassKernel<T, 2, kStrips, kStrips, false>;
   if (!plan.sums_grads) return PassKernel<T, 1, kStrips, kStrips, false>;
-  return plan.projections ? PassKernel<T, 1, kStrips, kStrips, true>
-                          : PassKernel<T, 1, kStrips, 0, true>;
+  return plan.projections ? PassKernel<T, 1, 1, 1, true> : PassKernel<T, 1, kStrips, 0, true>;
 }
 
 Job JobOf(const Pass& pass, const PassPlan& plan) {

@@ -3,7 +3,6 @@
 namespace paddle_ext::lora {
 namespace {
 
-constexpr int64_t kLongestSide = 1 << 24;  // The kernels count in 32 bits.
 constexpr int kMostStages = 8;
 
 const KernelName kPassKernel{"adapter, one pass"}, kGatingKernel{"adapter, one pass with gating"};
@@ -31,15 +30,15 @@ bool HasInstance(const Pass& pass, const PassPlan& plan) {
   }
   if (is_backward) return plan.count == 3 && plan.projections == 2 && plan.sums_grads;
   if (pass.gating) return plan.projections == plan.count && !plan.sums_grads;
+  if (plan.projections > 0 && plan.sums_grads) return plan.count == 1;
   return plan.projections == 0 || plan.projections == plan.count;
 }
 
-// The partial sums grow with the rank. Past this one they cost more than a second read of x, unless
-// the pass also saves storing a masked x, or reading act.
+// The partial sums grow with the rank. From two strips on they cost more than GEMMs do, unless the
+// pass also saves reading x for another adapter, storing a masked x, or reading act.
 bool AreGemmsFaster(const Pass& pass) {
-  const int64_t kMostRank = getenv("RANK") ? atoi(getenv("RANK")) : 32;
   const Products& first = pass.products[0];
-  return !pass.gating && !first.mask && first.adapter.rank > kMostRank;
+  return pass.products.size() == 1 && !pass.gating && !first.mask && first.adapter.rank > kRankStep;
 }
 
 // Returns the number of strips, or 0 if they are too many.

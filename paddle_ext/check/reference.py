@@ -40,16 +40,25 @@ def rounded_product(x: Array, weight: Array) -> tuple[Array, Array]:
     return middle, np.maximum(high - middle, middle - low)
 
 
+def philox(counters: Array, rounds: int) -> Array:
+    """Philox4x32 under a key of 0. The counters are uint64 [n], and the result is uint32 [n, 4]."""
+    low, half, zeros = np.uint64(0xFFFFFFFF), np.uint64(32), np.zeros_like(counters)
+    a, b, c, d = counters & low, counters >> half, zeros, zeros
+    for index in range(rounds):
+        of_a, of_c = a * np.uint64(0xD2511F53), c * np.uint64(0xCD9E8D57)
+        keys = [np.uint64(index * step % 2**32) for step in (0x9E3779B9, 0xBB67AE85)]
+        a, b, c, d = of_c >> half ^ b ^ keys[0], of_c & low, of_a >> half ^ d ^ keys[1], of_a & low
+    return np.stack([a, b, c, d], 1).astype(np.uint32)
+
+
 def dropout_mask(seed: Array | None, shape: Sequence[int], rate: float) -> Array:
-    """True for the elements that stay. Each output of SplitMix64 decides four, by 16 bits each."""
+    """True for the elements that stay. Each output of Philox decides eight, by 15 bits each."""
     count = int(np.prod(shape))
     if seed is None:
         return np.ones(shape, bool)
-    steps = np.arange(1, count // 4 + 2, dtype=np.uint64)
-    bits = seed.view(np.uint64) + steps * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
-        bits = (bits ^ bits >> np.uint64(shift)) * np.uint64(factor)
-    return (bits.view(np.uint16)[:count] >= int(rate * 65536)).reshape(shape)
+    runs = np.arange(count // 8 + 1, dtype=np.uint64)
+    bits = philox(seed.view(np.uint64) + runs * np.uint64(0x9E3779B97F4A7C15), 7).view(np.uint16)
+    return (bits.ravel()[:count] & 0x7FFF >= int(rate * 32768)).reshape(shape)
 
 
 def fp8_grad(

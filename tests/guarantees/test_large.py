@@ -120,14 +120,14 @@ class TestLargeOnGpu(LargeTest):
             paddle.device.cuda.empty_cache()
 
     def test_dropouts_gradient_past_2_to_the_32(self):
-        """Moving the seed on by some steps of SplitMix64 gives the mask of the later rows."""
+        """Moving the seed on by some steps of its counter gives the mask of the later rows."""
         if paddle.device.cuda.get_device_properties().total_memory < 70 << 30:
             self.skipTest("needs 70 GiB of GPU memory")
         case, length = Lora(rows=18, k=4096, algo=None, dropout=0.25, autograd=True), 2**20 + 18
         arrays, shapes = self.grown_shapes(case, "rows", length)
         inputs = {k: None if a is None else self.grown(a, shapes[k]) for k, a in arrays.items()}
         x_grad = self.ends(replace(case, rows=length).run(**inputs)[1], arrays["x"].shape)
-        steps = np.array([(length - case.rows) * case.k // 4], "uint64")
+        steps = np.array([(length - case.rows) * case.k // 8], "uint64")
         later = arrays["seed"] + (steps * np.uint64(0x9E3779B97F4A7C15)).view("int64")
         for seed, rows in [(arrays["seed"], slice(9)), (later, slice(9, None))]:
             exact = case.expected(arrays | {"seed": seed})

@@ -11,6 +11,7 @@ from support.family_test import FamilyTest, native_calls
 
 import paddle_ext
 from paddle_ext import nn
+from paddle_ext.check import reference
 from paddle_ext.check.arrays import to_array
 from paddle_ext.check.families import Lora
 from paddle_ext.formats import FORMATS
@@ -125,6 +126,11 @@ def test_dropout_is_seeded_unbiased_and_off_in_evaluation(algo):
     np.testing.assert_equal(
         step(layer, X, lambda x: recompute(layer, x, preserve_rng_state=False)), expected
     )
+
+
+def test_the_masks_generator_gives_random123s_known_answer():
+    (words,) = reference.philox(np.zeros(1, np.uint64), 7)
+    assert words.tolist() == [0x5F6FB709, 0x0D893F64, 0x4F121F81, 0x4F730A48]
 
 
 def test_dropout_keeps_its_share_and_the_backward_has_the_same_mask():

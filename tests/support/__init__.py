@@ -75,6 +75,7 @@ class OpTest(unittest.TestCase):
             (native().limit_sms, self.sm_limit),
             (native().limit_shared_memory, self.shared_limit),
             (native().poison, self.poison),
+            (native().poison_gemms, not self.poison),
         ]:
             switch(value)
             self.addCleanup(switch, False)
