@@ -17,6 +17,8 @@ struct Operand {
   }
 };
 
+inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;
+
 // out[m, n] = a[m, k] @ b[k, n] + bias, summed in fp32 (fp64 for fp64) and rounded once.
 struct Gemm {
   Dtype dtype;
@@ -34,6 +36,7 @@ struct Gemm {
   // for some sizes only, and Launch reports the others as Status::unsupported.
   void* depth_sums = nullptr;
   bool sums_a = false;
+  int64_t workspace_bytes = kGemmWorkspaceBytes;  // cuBLASLt gets more only without a bias.
 
   // The GEMM for one block of the result, of at most `rows` by `columns`.
   Gemm Block(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
@@ -78,13 +81,17 @@ struct Fp8Gemm {
 // terms in one accumulator, it is still within the tolerance. Our own kernels split longer sums.
 inline constexpr int kLongestSum = 1 << 14;
 
-inline constexpr int64_t kGemmWorkspaceBytes = 16 << 20;
+// A very long sum into few tiles leaves SMs idle, unless cuBLASLt has room to split it.
+inline int64_t WorkspaceToSplit(int64_t m, int64_t n, int64_t k, const Gpu& gpu) {
+  const bool leaves_idle = CeilDiv(m, 128) * CeilDiv(n, 256) * 8 < gpu.sm_count * 7;
+  return k >= 1 << 16 && leaves_idle ? 48 << 20 : kGemmWorkspaceBytes;
+}
 
 inline const KernelName kCublasKernel{"cuBLASLt"};
 
 inline Choice Choose(const Gemm& gemm, const Gpu&) {
   const int64_t row = gemm.bias && gemm.scalar_bias ? gemm.n * SizeOf(gemm.dtype) : 0;
-  return {kCublasKernel, kGemmWorkspaceBytes + row};
+  return {kCublasKernel, gemm.workspace_bytes + row};
 }
 
 void RunOnCpu(const Gemm& gemm);

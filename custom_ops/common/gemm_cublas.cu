@@ -266,7 +266,7 @@ Status Launch(const Gemm& given, const Queue& queue) {
     });
   };
   if (given.k == 0) return given.accumulate ? Status{} : fill(given);
-  if (!given.bias) return Multiply(given, given.accumulate, queue);
+  if (!given.bias) return Multiply(given, given.accumulate, queue, given.workspace_bytes);
   if (given.dtype == Dtype::kFloat64) {  // cuBLASLt has no bias epilogue in fp64.
     RETURN_IF_ERROR(fill(given));
     return Multiply(given, true, queue);

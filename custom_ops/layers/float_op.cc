@@ -30,9 +30,10 @@ void Multiply(const Call& call, const Problem& problem, const LowRankUpdate& epi
              depth, {in, depth}, {weight.data, weight.shape[1], kTransposed != backward},
              out,   width};
   first.allow_tf32 = call.attr<bool>("allow_tf32");
+  const Gpu* gpu = call.device->gpu();
+  if (gpu) first.workspace_bytes = WorkspaceToSplit(m, width, depth, *gpu);
   Gemm second = epilogue.update.Into(dtype, m, width, out);
-  if (epilogue.update.rank > 0 && call.device->gpu() && SizeOf(dtype) == 2)
-    std::swap(first, second);
+  if (epilogue.update.rank > 0 && gpu && SizeOf(dtype) == 2) std::swap(first, second);
   first.bias = epilogue.bias, first.accumulate = epilogue.onto_out, second.accumulate = true;
   call.Execute(first);
   if (epilogue.update.rank > 0) call.Execute(second);

@@ -108,7 +108,12 @@ Layer::Layer(const Call& whole, std::string_view prefix) : call_(PartOf(whole, p
   steps_ = &family.steps, call_.vocabulary = family.vocabulary;
   Arg* tensors = call_.inputs.data() + (&call_["weight"] - call_.inputs.data());
   for (size_t i = 0; i < Min(family.tensors.size(), kWeightTensors); ++i) {
-    tensors[i].name = family.tensors[i];
+    const std::string& name = family.tensors[i];
+    const auto needs = [&](const Input& input) { return input.name == name && !input.optional; };
+    if (!tensors[i] && std::any_of(family.op.inputs.begin(), family.op.inputs.end(), needs)) {
+      Refuse(prefix, name, " is None; it must be a tensor for ", algo);
+    }
+    tensors[i].name = name;
   }
   call_.attrs.emplace_back(family.algo_attr, algo);
 }

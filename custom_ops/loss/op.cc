@@ -178,14 +178,18 @@ class Chunks {
   int64_t ChunkRows(Dtype sums_dtype) const {
     if (const int given = call_.attr<int>("chunk_rows")) return given;
     const auto [k, n] = head_[0].stored;
-    const int64_t workspace =
-        head_[0].steps().is_float ? kGemmWorkspaceBytes : kPackedWorkspaceBytes;
     const int64_t sums =
         sums_dtype != dtype_ && WideSumsBytes() <= kBudgetBytes / 2 ? WideSumsBytes() : 0;
-    const int64_t fitting =
-        (kBudgetBytes - workspace - sums) / Max((n + 2 * k) * SizeOf(dtype_), 1);
-    const int64_t tile = fitting >= 128 ? 128 : 8, most = Max(fitting / tile, 1) * tile;
-    return RoundUp(CeilDiv(count_, CeilDiv(count_, most)), tile);
+    const int64_t row_bytes = Max((n + 2 * k) * SizeOf(dtype_), 1);
+    const auto rows_beside = [&](int64_t workspace) {
+      const int64_t fitting = (kBudgetBytes - workspace - sums) / row_bytes;
+      const int64_t tile = fitting >= 128 ? 128 : 8, most = Max(fitting / tile, 1) * tile;
+      return RoundUp(CeilDiv(count_, CeilDiv(count_, most)), tile);
+    };
+    if (!head_[0].steps().is_float) return rows_beside(kPackedWorkspaceBytes);
+    const int64_t rows = rows_beside(kGemmWorkspaceBytes);
+    const Gpu* gpu = call_.device->gpu();
+    return gpu ? rows_beside(WorkspaceToSplit(rows, k, n, *gpu)) : rows;
   }
 
   void RunChunk(SoftmaxLoss softmax, int64_t first, void* dx, void* bias_sums, Dtype sums_dtype) {

@@ -1,5 +1,6 @@
 """Wrong ranks, sizes, dtypes, places and attributes give a right result or a clear exception."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from support.family_test import FamilyTest, for_each_family, native_calls
 from paddle_ext import kernel_for, ops
 from paddle_ext._runtime.loading import native, register_lazily
 from paddle_ext.check.arrays import to_array
+from paddle_ext.check.families import GatedMlp, HeadLoss, Siblings
 from paddle_ext.library import Gpu
 
 # Our errors; and Paddle's own two for a graph that lacks an input, which come before our code runs.
@@ -164,6 +166,14 @@ class TestBadInputs(BadInputTest):
     def assert_agree(self, results, others):
         self.assertEqual(results is None, others is None)
         self.assert_all_same_bits(results or [], others or [])
+
+    def test_a_fused_op_without_one_of_a_weights_tensors(self):
+        for family, kind in itertools.product((Siblings, GatedMlp, HeadLoss), ("int4", "int2")):
+            case = family(kind=kind)
+            good = case.inputs(self.rng)
+            for name in (name for name in good if re.search("weight|scale|code_zp", name)):
+                with self.subTest(case=case, name=name):
+                    self.assertIsNone(self.outcome(self.run_case, case, good | {name: None}))
 
     def test_sizes_whose_product_overflows(self):
         tall, wide = self.tensors(np.zeros((2**32, 0), "float32"), np.zeros((0, 2**32), "float32"))
