@@ -44,9 +44,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if (command := _COMMANDS[options.pop("command")]) is not run:
         return _exit_status(lambda: command.run(**options))
     # argparse drops a `--` from the script's arguments, so they are taken from the words.
-    script = words[words.index(options["script"], 1) :]
+    script, is_module = words[words.index(options["script"], 1) :], options["m"]
     # The script's own errors and exit status pass through.
-    return _exit_status(lambda: run.check_script(script[0])) or run.run(script)
+    status = _exit_status(lambda: run.check_script(script[0], is_module))
+    return status or run.run(script, is_module)
 
 
 def setup_ops(argv: Sequence[str]) -> int:

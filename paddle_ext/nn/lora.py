@@ -22,7 +22,7 @@ from paddle_ext.ops import lora
 
 
 @traceable
-def _new_seed(beside: Tensor) -> Tensor:
+def new_seed(beside: Tensor) -> Tensor:
     """From Paddle's generator, so that `paddle.seed` and `recompute` repeat the mask."""
     with compat.creating_on(compat.place_of(beside)):
         return paddle.randint(0, 2**31 - 1, [1], "int64")
@@ -155,7 +155,7 @@ class LoRALinear(paddle.nn.Layer):
     def adapter_for_a_call(self, down: Tensor, up: Tensor) -> lora.Adapter:
         """With dropout, this draws a new seed."""
         dropout = self.lora_dropout if self.training else 0.0
-        return down, up, _new_seed(down) if dropout else None, self.scaling, dropout
+        return down, up, new_seed(down) if dropout else None, self.scaling, dropout
 
     def folded(self, dtype: str | None = None, share: float = 1.0) -> Tensor:
         """The base's [K, N] plus this share of the update, by default in the model's dtype."""

@@ -16,6 +16,7 @@ from paddle_ext.models.patching.blocks import Block, Replacing
 from paddle_ext.models.patching.mlps import SHOWN
 from paddle_ext.nn.fused import is_fusable, try_gated_mlp
 from paddle_ext.nn.plain import is_called_plainly
+from paddle_ext.paddleformers import their_lora
 from paddle_ext.paddleformers.compat import is_tanh_gelu
 
 Forward = Callable[..., Any]
@@ -41,14 +42,17 @@ def _mlp(theirs: Forward, mlp: Any, x: Tensor) -> Tensor:
     if activation is not None and not getattr(mlp, "moe_dropout_prob", 0):
         gate = getattr(mlp, mlp.gate_up_proj_name) if mlp.fuse_up_gate else mlp.gate_proj
         up = None if mlp.fuse_up_gate else mlp.up_proj
-        out = try_gated_mlp(x, gate, up, mlp.down_proj, activation)
+        out = their_lora.try_gated_mlp(x, gate, up, mlp.down_proj, activation)
+        if out is None:
+            out = try_gated_mlp(x, gate, up, mlp.down_proj, activation)
     return theirs(mlp, x) if out is None else out
 
 
 def _attention(
     theirs: Forward, attention: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    q, k, v = nn.project(hidden_states, [attention.q_proj, attention.k_proj, attention.v_proj])
+    layers = [attention.q_proj, attention.k_proj, attention.v_proj]
+    q, k, v = their_lora.try_project(hidden_states, layers) or nn.project(hidden_states, layers)
     projected = Replacing(attention, q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v)
     return theirs(projected, hidden_states, *args, **kwargs)
 

@@ -13,6 +13,7 @@ from paddle.nn import Layer
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.checkpoint import read_json
+from paddle_ext.paddleformers.compat import make_window_masks_at_once
 
 GENERATION_CONFIG = "generation_config.json"
 _CORRECTED = "_loaded_by_paddle_ext"
@@ -90,7 +91,8 @@ def _options_to_generate(model: Layer, ids: Tensor, config: Any, given: dict[str
 
 
 def correct_generate(generation_utils: ModuleType) -> None:
-    """Only the models that `from_pretrained` has loaded are affected."""
+    """Only the models that `from_pretrained` has loaded get other results."""
+    make_window_masks_at_once(generation_utils)
     theirs = generation_utils.GenerationMixin.generate
 
     @functools.wraps(theirs)

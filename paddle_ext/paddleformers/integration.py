@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from types import ModuleType
+
+import paddle
 from paddle.nn import Layer
 
 from paddle_ext._runtime.importing import when_imported
@@ -18,6 +21,7 @@ from paddle_ext.paddleformers import (
     layers,
     qlora,
     saving,
+    their_lora,
 )
 
 
@@ -25,11 +29,19 @@ class _PaddleFormers(Integration):
     def quantized_by(self, layer: Layer) -> str | None:
         return "PaddleFormers" if qlora.is_quantization_linear(layer) else None
 
+    def routes(self, layer: Layer) -> str | None:
+        if their_lora.is_float_lora(layer):
+            return "fused LoRA step"
+        return "weight-only product" if qlora.is_quantization_linear(layer) else None
+
     def patch(self, layer: Layer) -> str | None:
-        return qlora.route(layer)
+        if not their_lora.is_float_lora(layer):
+            return qlora.route(layer)
+        their_lora.mark(layer)
+        return None
 
     def unpatch(self, layer: Layer) -> bool:
-        return qlora.unroute(layer)
+        return (their_lora.unmark if their_lora.is_float_lora(layer) else qlora.unroute)(layer)
 
     def fused_layers(self, model: Layer) -> dict[str, Parts]:
         return fused_layers.fused_layers(model)
@@ -38,11 +50,18 @@ class _PaddleFormers(Integration):
         return name.rpartition(".")[2] in (getattr(model, "transpose_weight_keys", None) or ())
 
 
+def _keep_from_to_static(module: ModuleType) -> None:
+    """`to_static` would translate a config's `__getattribute__`, which would then recurse."""
+    paddle.jit.ignore_module([module])
+
+
 def register() -> None:
     kinds.register(*layers.LAYERS)
     BLOCKS.extend(blocks.BLOCKS)
     INTEGRATIONS.append(_PaddleFormers())
     FOLDER_FORMATS["paddleformers"] = adapter_files
     when_imported("paddleformers.transformers.model_utils", saving.take_over)
+    when_imported("paddleformers.peft.lora.lora_model", their_lora.serve_layers)
+    when_imported("paddleformers.transformers.configuration_utils", _keep_from_to_static)
     when_imported("paddleformers.generation.utils", corrections.correct_generate)
     when_imported("paddleformers.cli.train.dpo.dpo_trainer", dpo.switch_adapters)

@@ -44,6 +44,10 @@ def _unsupported_reason(layer: Layer) -> str | None:
     return None
 
 
+def routed_algo(layer: Layer) -> str | None:
+    return getattr(layer.quant_weight, _MARK, None)
+
+
 def _serving_marked_weights(theirs: Any) -> Any:
     signature = inspect.signature(theirs)
 

@@ -14,7 +14,7 @@ from typing import Any
 import paddle
 from paddle.nn import Layer
 
-from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext.models.layers.walk import layer_at, named_layers
 
 Rope = dict[str, Any]
@@ -86,12 +86,24 @@ class RotaryEmbedding(Layer):
         self.depends_on_length = any(r["rope_type"] in ("dynamic", "longrope") for r in ropes)
         # A list is not a buffer, so that casting the model leaves the frequencies in float32.
         self.tables = [_frequencies(rope, head, longest, None) for rope in ropes]
+        self.arrays = [(table.numpy(), factor) for table, factor in self.tables]
+
+    @traceable
+    def _tables_for(self, position_ids: Tensor) -> list[tuple[Tensor, float]]:
+        if paddle.in_dynamic_mode() and self.depends_on_length:
+            length = int(position_ids.max()) + 1
+            return [_frequencies(rope, *self.sizes, length) for rope in self.ropes]
+        if paddle.in_dynamic_mode():
+            return self.tables
+        if self.depends_on_length:
+            raise ValueError(
+                "the model's rope_type is 'dynamic' or 'longrope', which depend on the length; "
+                "it must be another for a static graph"
+            )
+        return [(paddle.assign(array), factor) for array, factor in self.arrays]
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-        tables = self.tables
-        if self.depends_on_length:
-            length = int(position_ids.max()) + 1
-            tables = [_frequencies(rope, *self.sizes, length) for rope in self.ropes]
+        tables = self._tables_for(position_ids)
         with paddle.amp.auto_cast(False):
             positions = position_ids.astype("float32").unsqueeze(-1)
             angles = [((positions * each).tile([2]), factor) for each, factor in tables]

@@ -252,6 +252,32 @@ if __name__ == "__main__":
 """
 
 
+SPAWNING = """
+import multiprocessing, paddle
+
+def work():
+    import sitecustomize
+    paddle.set_device("cpu")
+    paddle.nn.LayerNorm(8)(paddle.randn([2, 8]))
+    print(sitecustomize.OWN)
+
+if __name__ == "__main__":
+    (child := multiprocessing.get_context("spawn").Process(target=work)).start()
+    child.join()
+"""
+UNSERVED = """
+import paddle
+
+class MyRMSNorm(paddle.nn.Layer):
+    def forward(self, x):
+        return x * paddle.rsqrt(x.square().mean(-1, keepdim=True))
+
+paddle.set_device("cpu")
+layers = [paddle.nn.Linear(8, 8, bias_attr=False) for _ in range(2)]
+paddle.nn.Sequential(*layers, MyRMSNorm(), paddle.nn.BatchNorm1D(8))(paddle.randn([2, 8]))
+"""
+
+
 def training_script(folder, first="", last=""):
     (folder / "neighbour.py").touch()
     (folder / "train.py").write_text(TRAINING.format(first=first, last=last))
@@ -260,7 +286,7 @@ def training_script(folder, first="", last=""):
 
 def counts_in(stderr):
     lines = stderr.partition("served these calls:\n")[2].partition("It left")[0].splitlines()
-    return {words[0]: int(words[1]) for words in map(str.split, lines) if words[1:2] != ["0"]}
+    return {words[0]: int(words[1]) for words in map(str.split, lines)}
 
 
 @pytest.mark.parametrize(
@@ -285,16 +311,47 @@ def test_under_run_an_exit_handler_can_pickle_the_scripts_classes(tmp_path):
     assert done.stdout.splitlines()[-1] == "Own", done.stderr
 
 
+def test_run_takes_a_module(tmp_path):
+    training_script(tmp_path)
+    done = execute(*RUN, "-m", "train", "-m", "x", cwd=tmp_path)
+    assert done.stdout.splitlines()[-1] == "['-m', 'x'] 2", done.stderr
+    assert counts_in(done.stderr) == {"layer_norm": 1, "layer_norm_grad": 1}
+
+
+def test_run_enables_a_spawned_process_and_keeps_its_own_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("OWN = 7")
+    (tmp_path / "train.py").write_text(SPAWNING)
+    paths = os.pathsep.join([str(tmp_path), *sys.path])
+    done = execute(*RUN, tmp_path / "train.py", PYTHONPATH=paths)
+    assert done.stdout.splitlines()[-1] == "7", done.stderr
+    assert counts_in(done.stderr.partition("paddle_ext served no call.")[0]) == {"layer_norm": 1}
+
+
+def test_run_names_the_layers_that_need_patch(tmp_path):
+    (tmp_path / "train.py").write_text(UNSERVED)
+    lines = execute(*RUN, tmp_path / "train.py").stderr.splitlines()
+    assert lines[(first := lines.index("paddle_ext served no call.")) + 1 : first + 4] == [
+        "It left these layers to Paddle:",
+        "2 of paddle.nn.Linear, run as a matmul: call paddle_ext.patch(model)",
+        "1 of MyRMSNorm, written in plain ops: "
+        "call paddle_ext.patch(model, {MyRMSNorm: paddle_ext.nn.RMSNorm})",
+    ]
+
+
 def test_run_names_a_missing_script(tmp_path):
+    done = execute(*RUN, "-m", "absent.module")
+    assert done.returncode == 2 and "absent.module; with -m it must be a module" in done.stderr
     done = execute(*RUN, tmp_path / "absent.py")
     assert done.returncode == 2 and "absent.py; it must be a Python file" in done.stderr
 
 
 @pytest.mark.skipif(HAS_GPU or not PADDLE_3, reason="needs a CPU build's launcher")
-def test_run_works_under_paddles_launcher(tmp_path):
-    launch = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
+@pytest.mark.parametrize("is_outside", [False, True])
+def test_run_works_under_and_around_paddles_launcher(tmp_path, is_outside):
+    outside, inside = (RUN, []) if is_outside else ([sys.executable], RUN)
+    launch = [*outside, "-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
     launch += ["--host", "127.0.0.1", "--master", *free_addresses(1), "--log_dir", tmp_path]
-    done = execute(*launch, *RUN, training_script(tmp_path), cwd=tmp_path, no_proxy="127.0.0.1")
+    done = execute(*launch, *inside, training_script(tmp_path), cwd=tmp_path, no_proxy="127.0.0.1")
     assert done.returncode == 0, done.stderr
     for rank in range(2):
         log = (tmp_path / f"workerlog.{rank}").read_text()

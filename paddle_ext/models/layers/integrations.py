@@ -19,8 +19,12 @@ class Integration:
         """The library's name, if it has quantized the layer itself."""
         return None
 
+    def routes(self, layer: Layer) -> str | None:
+        """What `patch` can give a layer of the library's own, while it keeps its class."""
+        return None
+
     def patch(self, layer: Layer) -> str | None:
-        """Routes such a layer to our GEMM. Returns the reason if it cannot."""
+        """Routes such a layer to our ops. Returns the reason if it cannot."""
         raise NotImplementedError
 
     def unpatch(self, layer: Layer) -> bool:
@@ -42,6 +46,10 @@ INTEGRATIONS: list[Integration] = []
 
 def quantizer_of(layer: Layer) -> Integration | None:
     return next((each for each in INTEGRATIONS if each.quantized_by(layer)), None)
+
+
+def router_of(layer: Layer) -> Integration | None:
+    return next((each for each in INTEGRATIONS if each.routes(layer)), None)
 
 
 def fused_layers(model: Layer) -> dict[str, Parts]:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, NamedTuple
 
 from paddle.nn import Layer
@@ -66,6 +66,8 @@ def _blank(theirs: Any, ours: Callable[..., Any]) -> Layer:
 def _with_forward(theirs: Any, ours: Callable[..., Any]) -> type[Layer]:
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # It has no closure, which Paddle 2.6's `to_static` would lose.
+        if not hasattr(self, "_our_forward"):  # A wrapper has kept this method past `unpatch`.
+            return self.forward(*args, **kwargs)
         return self._our_forward(self._their_class.forward, self, *args, **kwargs)
 
     def reduce(self: Layer, protocol: Any) -> tuple[Any, ...]:
@@ -78,6 +80,19 @@ def _with_forward(theirs: Any, ours: Callable[..., Any]) -> type[Layer]:
     members = {"forward": forward, "__reduce_ex__": reduce, "__module__": theirs.__module__}
     members |= {"_our_forward": staticmethod(ours), "_their_class": theirs}
     return type(theirs)(theirs.__name__, (theirs, _Patched), members)
+
+
+def rebind_forwards(layers: Iterable[Layer]) -> None:
+    """A wrapper, such as PaddleFormers' `LoRAModel`, may hold its model's `forward` as its own."""
+    for layer in layers:
+        held: Any = vars(layer).get("forward")
+        owner = getattr(held, "__self__", None)
+        if (
+            isinstance(owner, _Patched)
+            and owner is not layer
+            and held.__func__ is owner._their_class.forward
+        ):
+            vars(layer)["forward"] = owner.forward  # type: ignore[attr-defined]
 
 
 def patch_block(layer: Layer, block: Block) -> str | None:

@@ -11,7 +11,7 @@ from paddle.nn import Layer
 from paddle_ext import nn
 from paddle_ext._runtime import compat
 from paddle_ext.models.layers import in_place
-from paddle_ext.models.layers.integrations import quantizer_of
+from paddle_ext.models.layers.integrations import router_of
 from paddle_ext.models.layers.kinds import (
     PATCH_TARGETS,
     PLAIN,
@@ -118,6 +118,11 @@ def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
                 report.skipped[name] = why
             elif not isinstance(block, str):
                 report.replaced[name] = block.shown
+        elif type(layer) not in mapping and (other := router_of(layer)):
+            if why := other.patch(layer):
+                report.skipped[name] = why
+            else:
+                report.replaced[name] = f"paddle_ext's {other.routes(layer)}"
         elif ours := _target(layer, mapping):
             try:
                 _patch_layer(layer, ours, type(layer) in mapping)
@@ -125,13 +130,9 @@ def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
                 report.replaced[name] = f"paddle_ext.nn.{shown.__name__}"
             except _Skip as reason:
                 report.skipped[name] = str(reason)
-        elif other := quantizer_of(layer):
-            if why := other.patch(layer):
-                report.skipped[name] = why
-            else:
-                report.replaced[name] = "paddle_ext's weight-only product"
         elif kind := looks_like(layer):
             report.skipped[name] = unknown_reason(layer, kind)
+    blocks.rebind_forwards(layer for _, layer in layers)
     if not report.replaced and not has_ours:
         warn(f"patch replaced nothing: {report}")
     return report
@@ -152,6 +153,6 @@ def unpatch(model: Layer) -> Report:
         elif theirs := blocks.class_before_patch(layer):
             compat.set_class(layer, theirs)
             report.replaced[name] = theirs.__name__
-        elif (other := quantizer_of(layer)) and other.unpatch(layer):
+        elif (other := router_of(layer)) and other.unpatch(layer):
             report.replaced[name] = type(layer).__name__
     return report

@@ -119,7 +119,11 @@ def test_their_qlora_runs_our_product_both_ways(algo, patch_first, monkeypatch):
     exact = to_array(quant.weight_dequantize(*packed, algo)).astype("float64") + a @ b / 8
     assert_near(out, x @ exact, BFLOAT16_STEPS / 3)
     assert_near(inputs.grad, dy @ exact.T, BFLOAT16_STEPS / 3)
-    assert_near(adapted.lora_B.grad, (x @ a / 8).T @ dy)
+
+    def rounded(array):  # The fused step multiplies in the base's dtype.
+        return array.astype("float32").astype("bfloat16").astype("float64")
+
+    assert_near(adapted.lora_B.grad, rounded(rounded(x) @ rounded(a / 8)).T @ rounded(dy))
     assert unpatch(adapted).replaced
     for each in (adapted, other):
         with pytest.raises(NotImplementedError, match="their product ran"):
