@@ -103,7 +103,7 @@ def try_gated_mlp(
 
 
 def serve_layers(lora_model: ModuleType) -> None:
-    for cls in map(class_named, (_FLOAT, _PACKED)):
+    for cls in filter(None, map(class_named, (_FLOAT, _PACKED))):
         cls.forward = _serving_marked_layers(cls.forward)
     theirs = lora_model.LoRAModel.get_lora_model
 
