@@ -58,8 +58,11 @@ def with_all_gradients(inputs: Sequence[Tensor], positions: Sequence[int]) -> tu
         if filled[index] is None:
             filled[index] = paddle.zeros(_STAND_IN_SHAPE, "bool")
         if filled[index].stop_gradient and not builds_pir():
-            filled[index] = filled[index].detach()
-            filled[index].stop_gradient = False
+            alias = filled[index] = filled[index].detach()
+            alias.stop_gradient, alias.persistable = (
+                False,
+                False,
+            )  # Or `jit.save` would look for it.
     return tuple(filled)
 
 
