@@ -40,11 +40,10 @@ def is_plain(layer: paddle.nn.Layer) -> bool:
     """For an adapted layer, this says nothing of its base."""
     if type(layer).forward not in PLAIN_FORWARDS or not is_called_plainly(layer):
         return False
-    if not isinstance(
-        layer, paddle.nn.Linear | BareLinear
-    ) or "weight" not in compat.own_parameters(layer):
+    is_float = isinstance(layer, paddle.nn.Linear | BareLinear)
+    if not is_float or "weight" not in compat.own_parameters(layer):
         return True
     shape, bias = layer.weight.shape, layer.bias  # Paddle's Linear broadcasts other shapes.
-    return len(shape) == 2 and (
-        bias is None or list(bias.shape) == [shape[not is_transposed(layer)]]
-    )
+    if len(shape) != 2:
+        return False
+    return bias is None or list(bias.shape) == [shape[0 if is_transposed(layer) else 1]]

@@ -86,7 +86,6 @@ class RotaryEmbedding(Layer):
         self.depends_on_length = any(r["rope_type"] in ("dynamic", "longrope") for r in ropes)
         # A list is not a buffer, so that casting the model leaves the frequencies in float32.
         self.tables = [_frequencies(rope, head, longest, None) for rope in ropes]
-        self.arrays = [(table.numpy(), factor) for table, factor in self.tables]
 
     @traceable
     def _tables_for(self, position_ids: Tensor) -> list[tuple[Tensor, float]]:
@@ -100,7 +99,7 @@ class RotaryEmbedding(Layer):
                 "the model's rope_type is 'dynamic' or 'longrope', which depend on the length; "
                 "it must be another for a static graph"
             )
-        return [(paddle.assign(array), factor) for array, factor in self.arrays]
+        return [(paddle.assign(table.numpy()), factor) for table, factor in self.tables]
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         tables = self._tables_for(position_ids)

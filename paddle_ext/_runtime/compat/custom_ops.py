@@ -59,10 +59,8 @@ def with_all_gradients(inputs: Sequence[Tensor], positions: Sequence[int]) -> tu
             filled[index] = paddle.zeros(_STAND_IN_SHAPE, "bool")
         if filled[index].stop_gradient and not builds_pir():
             alias = filled[index] = filled[index].detach()
-            alias.stop_gradient, alias.persistable = (
-                False,
-                False,
-            )  # Or `jit.save` would look for it.
+            alias.stop_gradient = False
+            alias.persistable = False  # Or `jit.save` would look for its values.
     return tuple(filled)
 
 
