@@ -11,10 +11,12 @@ import sys
 from collections.abc import Callable, Sequence
 
 import paddle_ext
-from paddle_ext.cli import build, check, info, quantize, run
+from paddle_ext.cli import build, check, info, quantize, run, train
 from paddle_ext.errors import SetupError, require_paddle
 
-_COMMANDS = {"run": run, "check": check, "build": build, "info": info, "quantize": quantize}
+_COMMANDS = {
+    each.__name__.rpartition(".")[2]: each for each in (run, train, quantize, check, build, info)
+}
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -6,8 +6,8 @@ as a tensor-parallel layer does, they are called one by one instead.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 import paddle
 from paddle.nn import Layer
@@ -18,7 +18,7 @@ from paddle_ext._runtime.dispatch import check_tensor, dtype_name
 from paddle_ext.formats.base import CHUNK
 from paddle_ext.formats.config import PERMUTATION, format_for
 from paddle_ext.nn.lora import LoRALinear
-from paddle_ext.nn.plain import is_plain, is_transposed
+from paddle_ext.nn.plain import is_called_plainly, is_plain, is_transposed
 from paddle_ext.nn.quantized import QuantizedLinear, stored_weight
 from paddle_ext.ops import layers as ops
 from paddle_ext.ops.lora import Adapter
@@ -28,8 +28,24 @@ _Contents = tuple[Any, Tensor, Adapter | None, Any]
 """A layer's weight, bias, adapter and settings, as plain data that `to_static` can pass on."""
 
 
-def _base_of(layer: Layer) -> Layer:
-    return layer.base if isinstance(layer, LoRALinear) else layer
+class ForeignLoRA(NamedTuple):
+    """How to read another library's class of adapted layers."""
+
+    base: Callable[[Any], Layer | None]
+    """A quantized layer of ours on its tensors, or itself if it is a Linear; or None to call it."""
+    adapter: Callable[[Any], Adapter | None]
+
+
+FOREIGN_LORA: dict[type, ForeignLoRA] = {}
+"""An integration adds its classes."""
+
+
+@traceable
+def _base_of(layer: Layer) -> Any:
+    if isinstance(layer, LoRALinear):
+        return layer.base
+    foreign = FOREIGN_LORA.get(type(layer))
+    return layer if foreign is None else foreign.base(layer)
 
 
 def _padded_k(base: Layer) -> int:
@@ -41,7 +57,10 @@ def _padded_k(base: Layer) -> int:
 @traceable
 def is_fusable(layer: Layer) -> bool:
     base = _base_of(layer)
-    if not is_plain(layer) or (base is not layer and not is_plain(base)):
+    if type(layer) in FOREIGN_LORA:
+        if base is None or not is_called_plainly(layer):
+            return False
+    elif not is_plain(layer) or (base is not layer and not is_plain(base)):
         return False
     is_permuted = isinstance(base, QuantizedLinear) and PERMUTATION in base._packed_names
     return not is_permuted or base.in_features % CHUNK == 0
@@ -72,8 +91,10 @@ def _multiply_alike(x: Tensor, layers: Sequence[Layer]) -> bool:
 
 def _contents_of(layer: Layer) -> _Contents:
     base, adapter = _base_of(layer), None
+    if type(layer) in FOREIGN_LORA:
+        adapter = FOREIGN_LORA[type(layer)].adapter(layer)
     # A traced program must also serve when the adapters are on again.
-    if base is not layer and (layer.adapter_is_on or not paddle.in_dynamic_mode()):
+    elif base is not layer and (layer.adapter_is_on or not paddle.in_dynamic_mode()):
         adapter = layer.adapter_for_a_call(layer.lora_a, layer.lora_b)
     if isinstance(base, QuantizedLinear):
         return base.packed(), base.bias, adapter, (base.grad_precision, *base._settings())
@@ -105,6 +126,14 @@ def _gated_mlp(x: Tensor, layers: list[_Contents], activation: str) -> Tensor:
 @traceable
 def _loss(x: Tensor, head: _Contents, labels: Tensor, ignore_index: int, reduction: str) -> Tensor:
     return ops.linear_cross_entropy(x, _operands(head), labels, ignore_index, reduction)
+
+
+def foreign_product(x: Tensor, layer: Layer) -> Tensor:
+    """The forward of a layer in `FOREIGN_LORA` that has a base."""
+    base = _base_of(layer)
+    if isinstance(base, QuantizedLinear) and PERMUTATION in base._packed_names:
+        return base._multiply(x, FOREIGN_LORA[type(layer)].adapter(layer))
+    return _project(x, [_contents_of(layer)])[0]
 
 
 def _check_layer(caller: str, name: str, value: object) -> None:

@@ -16,8 +16,7 @@ from paddle_ext.models.patching.blocks import Block, Replacing
 from paddle_ext.models.patching.mlps import SHOWN
 from paddle_ext.nn.fused import is_fusable, try_gated_mlp
 from paddle_ext.nn.plain import is_called_plainly
-from paddle_ext.paddleformers import their_lora
-from paddle_ext.paddleformers.compat import is_tanh_gelu
+from paddle_ext.paddleformers.compat.modeling import is_tanh_gelu
 
 Forward = Callable[..., Any]
 _MODELS = "paddleformers.transformers"
@@ -42,9 +41,7 @@ def _mlp(theirs: Forward, mlp: Any, x: Tensor) -> Tensor:
     if activation is not None and not getattr(mlp, "moe_dropout_prob", 0):
         gate = getattr(mlp, mlp.gate_up_proj_name) if mlp.fuse_up_gate else mlp.gate_proj
         up = None if mlp.fuse_up_gate else mlp.up_proj
-        out = their_lora.try_gated_mlp(x, gate, up, mlp.down_proj, activation)
-        if out is None:
-            out = try_gated_mlp(x, gate, up, mlp.down_proj, activation)
+        out = try_gated_mlp(x, gate, up, mlp.down_proj, activation)
     return theirs(mlp, x) if out is None else out
 
 
@@ -52,7 +49,7 @@ def _attention(
     theirs: Forward, attention: Any, hidden_states: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
     layers = [attention.q_proj, attention.k_proj, attention.v_proj]
-    q, k, v = their_lora.try_project(hidden_states, layers) or nn.project(hidden_states, layers)
+    q, k, v = nn.project(hidden_states, layers)
     projected = Replacing(attention, q_proj=lambda _: q, k_proj=lambda _: k, v_proj=lambda _: v)
     return theirs(projected, hidden_states, *args, **kwargs)
 

@@ -83,14 +83,13 @@ def _follow_tensors(config: Any, stated: dict[str, Any], source: Source) -> None
         config.num_nextn_predict_layers = 0  # They are for training on several tokens at once.
 
 
-def _refuse_what_is_lacking(config: Any, ropes: dict[str, Rope], path: Path) -> None:
+def refuse_what_is_lacking(config: Any, ropes: dict[str, Rope], path: Path) -> None:
     """PaddleFormers would pass over each of these settings."""
     for kind in (rope["rope_type"] for rope in ropes.values()):
         if kind not in ROPE_TYPES:
             raise ValueError(f"rope_type in {path} is {kind!r:.60}; it must be in {ROPE_TYPES}")
     lacked = {
         "use_bidirectional_attention": True,
-        "apply_rope_fusion": bool(ropes) and ropes[FULL]["rope_type"] != "default",
         "fuse_swiglu": config.get("hidden_activation", config.get("hidden_act", "silu")) != "silu",
     }
     for key in (key for key, is_lacked in lacked.items() if is_lacked and config.get(key)):
@@ -121,7 +120,6 @@ def make_config(
         setattr(config, key, value)
     if ropes or "rope_theta" in (config.get("rope_parameters") or {}):
         _state_rope(config, ropes or ropes_of(config.to_dict(), settings))
-    _refuse_what_is_lacking(config, ropes, path)
     if dtype is None:  # Paddle's CPU kernels take no 16-bit floats.
         dtype = "float32" if paddle.get_device() == "cpu" else config.dtype or "float32"
     config.dtype = dtype if isinstance(dtype, str) else compat.name_of_dtype(dtype)

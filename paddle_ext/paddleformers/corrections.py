@@ -13,7 +13,7 @@ from paddle.nn import Layer
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.checkpoint import read_json
-from paddle_ext.paddleformers.compat import make_window_masks_at_once
+from paddle_ext.paddleformers.compat.modeling import make_window_masks_at_once
 
 GENERATION_CONFIG = "generation_config.json"
 _CORRECTED = "_loaded_by_paddle_ext"

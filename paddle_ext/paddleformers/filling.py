@@ -76,6 +76,8 @@ def fill(
     progress: bool,
 ) -> None:
     """`configs` has, by name, the layers that are quantized as they are read."""
+    if model.config.tie_word_embeddings:
+        source.tie_head()
     pieces = find_pieces(model, source.shapes, source.file.path, source.is_converted)
     _refuse_unused(source, model, {p.source for each in pieces.values() for p in each}, ignore)
     tensors, dequantized = distinct_tensors(model), []

@@ -16,7 +16,7 @@ from paddle_ext._runtime.arrays import Array
 from paddle_ext.models.layers.integrations import Parts
 from paddle_ext.models.layers.kinds import LINEAR_KINDS, features_of, kind_of
 from paddle_ext.models.layers.walk import join, named_layers
-from paddle_ext.paddleformers.compat import loading_rules
+from paddle_ext.paddleformers.compat.rules import loading_rules
 
 
 def _joins(model: Layer) -> Iterator[tuple[re.Pattern[str], list[str], list[str]]]:

@@ -14,6 +14,7 @@ from paddle_ext.models.lora.files import FOLDER_FORMATS
 from paddle_ext.models.patching.blocks import BLOCKS
 from paddle_ext.paddleformers import (
     adapter_files,
+    attention,
     blocks,
     corrections,
     dpo,
@@ -22,6 +23,7 @@ from paddle_ext.paddleformers import (
     qlora,
     saving,
     their_lora,
+    trainer,
 )
 
 
@@ -30,18 +32,15 @@ class _PaddleFormers(Integration):
         return "PaddleFormers" if qlora.is_quantization_linear(layer) else None
 
     def routes(self, layer: Layer) -> str | None:
-        if their_lora.is_float_lora(layer):
+        if their_lora.is_served(layer):
             return "fused LoRA step"
         return "weight-only product" if qlora.is_quantization_linear(layer) else None
 
     def patch(self, layer: Layer) -> str | None:
-        if not their_lora.is_float_lora(layer):
-            return qlora.route(layer)
-        their_lora.mark(layer)
-        return None
+        return (their_lora.mark if their_lora.is_served(layer) else qlora.route)(layer)
 
     def unpatch(self, layer: Layer) -> bool:
-        return (their_lora.unmark if their_lora.is_float_lora(layer) else qlora.unroute)(layer)
+        return (their_lora.unmark if their_lora.is_served(layer) else qlora.unroute)(layer)
 
     def fused_layers(self, model: Layer) -> dict[str, Parts]:
         return fused_layers.fused_layers(model)
@@ -65,3 +64,6 @@ def register() -> None:
     when_imported("paddleformers.transformers.configuration_utils", _keep_from_to_static)
     when_imported("paddleformers.generation.utils", corrections.correct_generate)
     when_imported("paddleformers.cli.train.dpo.dpo_trainer", dpo.switch_adapters)
+    when_imported("paddleformers.transformers.masking_utils", attention.limit_windows_at_once)
+    when_imported("paddleformers.trainer.training_args", trainer.default_to_this_machine)
+    when_imported("paddleformers.trainer.trainer", trainer.take_over)

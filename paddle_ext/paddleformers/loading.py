@@ -24,24 +24,13 @@ from paddle_ext.models.lora import freezing
 from paddle_ext.models.lora.state import read_pair, unadaptable_reason
 from paddle_ext.models.patching import patch
 from paddle_ext.models.quantization import load_quantized, quantize
-from paddle_ext.paddleformers.building import empty_model, require_paddleformers, without_cache
+from paddle_ext.paddleformers.building import Blueprint, require_paddleformers, without_cache
+from paddle_ext.paddleformers.compat.modeling import ATTENTION
 from paddle_ext.paddleformers.filling import fill
-from paddle_ext.paddleformers.saving import TRAINED
-from paddle_ext.paddleformers.sources import HEAD, Source
+from paddle_ext.paddleformers.sources import HEAD, Source, open_source
 
 
-def _refuse_their_quantized(file: Checkpoint) -> None:
-    """Such a file does not say what its bytes mean."""
-    is_ours = file.metadata.get("format", "").startswith("paddle_ext.")
-    if not is_ours and any(key.endswith((".quant_weight", ".lora_a")) for key in file.specs):
-        raise ValueError(
-            f"{file.path} has quantized layers or adapters, and no description of them. If it is a "
-            "Trainer's checkpoint, resume from it and call save_pretrained. If PaddleFormers "
-            "quantized it, load it with PaddleFormers and call paddle_ext.patch"
-        )
-
-
-def _layers_to_quantize(model: Layer, include: Patterns, exclude: Patterns) -> list[str]:
+def layers_to_quantize(model: Layer, include: Patterns = "*", exclude: Patterns = ()) -> list[str]:
     """No report is returned, so a layer that unexpectedly stays in float gives a warning."""
     owners, report = Counter(map(id, model.state_dict().values())), Report()
     layers = choose_linear_layers("from_pretrained", model, include, exclude, report)
@@ -71,14 +60,14 @@ def _load_with_adapters(model: Layer, file: Checkpoint, ignore: Patterns) -> Non
         in_place.become_adapted(layer, len(up), None, 0.0)
     load_quantized(model, file.path, ignore=ignore)
     freezing.freeze_all_but_adapters(model)
-    trained = set(json.loads(file.metadata.get(TRAINED, "[]")))
+    trained = set(json.loads(file.metadata.get(model_files.TRAINED, "[]")))
     for name, tensor in model.state_dict().items():
         if name in trained and isinstance(tensor, compat.Parameter):
             tensor.trainable = True
     originals.mark_as_unknown(model, [p for p in model.parameters() if p.trainable])
 
 
-def _left_out_on_request(model: Layer, source: Source, settings: dict[str, Any]) -> list[str]:
+def left_out_on_request(model: Layer, source: Source, settings: dict[str, Any]) -> list[str]:
     """Patterns for the tensors that the caller's class or options leave no place for."""
     has_no_head = HEAD not in model.state_dict()
     first = settings.get("num_hidden_layers", len(source.shapes))
@@ -101,6 +90,7 @@ def from_pretrained(
     model_class: Any = None,
     progress: bool = True,
     revision: str | None = None,
+    attn_implementation: str | None = None,
     ignore: Patterns = (),
     **config: Any,
 ) -> Layer:
@@ -110,8 +100,9 @@ def from_pretrained(
     `save_pretrained` or the `quantize` command wrote. The options up to `grad_precision` are those
     of `quantize`; `calibration` needs the whole float model in memory. `dtype` is by default the
     config's on a GPU, and float32 on the CPU. `model_class` is by default `AutoModelForCausalLM`.
-    `revision` is a branch, tag or commit on the hub. `ignore` has patterns for tensors that the
-    model may lack. Any other option sets that attribute of the config.
+    `revision` is a branch, tag or commit on the hub. `attn_implementation` is "eager", "sdpa" or
+    "flashmask", and by default the fastest that works on this device. `ignore` has patterns for
+    tensors that the model may lack. Any other option sets that attribute of the config.
     """
     if algo is not None:
         quant_config = QuantConfig(algo, group_size, zero_point)
@@ -122,18 +113,14 @@ def from_pretrained(
         )
     require_paddleformers()
     folder = local_path(name_or_folder, revision)
-    if not (folder / "config.json").is_file():
-        raise FileNotFoundError(f"{folder} has no config.json; it must be a model's folder")
-    index = folder / "model.safetensors.index.json"  # An optimizer's may lie beside it.
-    _refuse_their_quantized(file := Checkpoint(index if index.exists() else folder))
-    source, has_adapters = Source(file, model_class is None), "adapters" in file.metadata
+    source = open_source(folder, model_class is None)
+    file, has_adapters = source.file, "adapters" in source.file.metadata
     if algo is not None and source.layers:
         raise ValueError(f"algo is {algo!r}; it must be None, as {folder} is already quantized")
 
-    model = empty_model(folder, source, model_class, dtype, config)
-    ignore = [*listed(ignore), *_left_out_on_request(model, source, config)]
-    if model.config.tie_word_embeddings:
-        source.tie_head()
+    attn_implementation = config.pop(ATTENTION, attn_implementation)
+    model = Blueprint(folder, source, model_class, dtype, config).build(attn_implementation)
+    ignore = [*listed(ignore), *left_out_on_request(model, source, config)]
     model.config.name_or_path = name_or_folder
     if source.is_converted and model.config.tensor_model_parallel_size > 1:
         raise ValueError(
@@ -142,7 +129,7 @@ def from_pretrained(
         )
     is_deferred, configs = has_adapters or calibration is not None, {}
     if algo is not None and not is_deferred:
-        configs = dict.fromkeys(_layers_to_quantize(model, include, exclude), quant_config)
+        configs = dict.fromkeys(layers_to_quantize(model, include, exclude), quant_config)
     patch(model)
     if has_adapters:
         _load_with_adapters(model, file, ignore)

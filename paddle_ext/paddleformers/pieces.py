@@ -15,7 +15,7 @@ from paddle.nn import Layer
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.models.layers import parallel
 from paddle_ext.models.layers.walk import distinct_tensors
-from paddle_ext.paddleformers import compat
+from paddle_ext.paddleformers.compat.rules import Conversion, loading_rules
 
 
 class Piece(NamedTuple):
@@ -42,13 +42,13 @@ def find_pieces(
     model: Layer, shapes: Mapping[str, list[int]], path: Path, is_converted: bool
 ) -> dict[str, list[Piece]]:
     """`shapes` are the file's. One that `is_converted` has the model's names and layouts."""
-    if (rules := [] if is_converted else compat.loading_rules(model)) is None:
+    if (rules := [] if is_converted else loading_rules(model)) is None:
         raise ValueError(f"{type(model).__name__} has no rules for loading a checkpoint")
     tensors = distinct_tensors(model)
     shards = {name: _shards(tensor) for name, tensor in tensors.items()}
     wanted = {name: (whole, offsets) for name, (whole, offsets, _) in shards.items()}
     try:
-        conversion = compat.Conversion(rules, shapes, wanted)
+        conversion = Conversion(rules, shapes, wanted)
     except KeyError as error:
         raise ValueError(f"{path} lacks the tensor {error.args[0]}, which the model has") from None
     except (ValueError, AssertionError) as error:

@@ -14,7 +14,7 @@ from typing import Any
 
 from paddle.nn import Layer
 
-from paddle_ext._runtime import amp, compat
+from paddle_ext._runtime import amp
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.formats import INT4, INT8
 from paddle_ext.formats.config import format_for
@@ -30,7 +30,7 @@ _MARK = "_paddle_ext_algo"
 
 def is_quantization_linear(layer: Layer) -> bool:
     is_theirs = any(cls.__module__ in _CALLERS for cls in type(layer).__mro__)
-    return is_theirs and "quant_weight" in compat.own_parameters(layer)
+    return is_theirs and hasattr(layer, "quant_weight")
 
 
 def _unsupported_reason(layer: Layer) -> str | None:

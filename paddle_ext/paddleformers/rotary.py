@@ -7,7 +7,7 @@ the config, has one set for all layer types, and keeps a long sequence's frequen
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,7 @@ from paddle.nn import Layer
 
 from paddle_ext._runtime.compat import Tensor, traceable
 from paddle_ext.models.layers.walk import layer_at, named_layers
+from paddle_ext.paddleformers.attention import head_size
 
 Rope = dict[str, Any]
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -80,6 +81,9 @@ def _frequencies(rope: Rope, head: int, longest: int, length: int | None) -> tup
 class RotaryEmbedding(Layer):
     """Returns the cosines and sines of all layer types side by side. A layer takes its own part."""
 
+    for_kernel: Callable[[Tensor], Tensor] | None = None
+    """Rearranges a table for Paddle's fused kernel, where that works."""
+
     def __init__(self, ropes: list[Rope], head: int, longest: int) -> None:
         super().__init__()
         self.ropes, self.sizes = ropes, (head, longest)
@@ -108,7 +112,10 @@ class RotaryEmbedding(Layer):
             angles = [((positions * each).tile([2]), factor) for each, factor in tables]
             cos = paddle.concat([angle.cos() * factor for angle, factor in angles], -1)
             sin = paddle.concat([angle.sin() * factor for angle, factor in angles], -1)
-        return cos.astype(x.dtype), sin.astype(x.dtype)
+        cos, sin = cos.astype(x.dtype), sin.astype(x.dtype)
+        if self.for_kernel and paddle.in_dynamic_mode() and x.shape[:-1] == cos.shape[:-1]:
+            return self.for_kernel(cos), self.for_kernel(sin)
+        return cos, sin
 
 
 def _take_part(index: int, layer: Layer, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -118,7 +125,7 @@ def _take_part(index: int, layer: Layer, args: Any, kwargs: dict[str, Any]) -> A
 
 def install(model: Layer, ropes: dict[str, Rope]) -> None:
     config = model.config
-    head = config.get("head_dim") or config.hidden_size // config.num_attention_heads
+    head = head_size(config)
     for name, layer in named_layers(model):
         if type(layer).__name__.endswith("RotaryEmbedding"):
             parent, _, key = name.rpartition(".")

@@ -24,13 +24,11 @@ from paddle_ext.models.io.writing import Contents, Folder, foreign_weights
 from paddle_ext.models.layers import parallel
 from paddle_ext.models.layers.kinds import Kind, kind_of, known
 from paddle_ext.models.layers.walk import distinct_tensors, named_layers
-from paddle_ext.paddleformers.compat import correct_saving_rules
+from paddle_ext.paddleformers.compat.rules import correct_saving_rules
 from paddle_ext.paddleformers.corrections import generation_config_of
 
 WEIGHTS = "paddle_ext.safetensors"
 """Under the usual name, other libraries would open the folder and fill the model at random."""
-TRAINED = "trained"
-"""The key, in the metadata of a model with adapters, for the names of its trainable parameters."""
 
 
 def _their_base_class() -> Any:
@@ -74,7 +72,7 @@ def weights_of(model: Layer, tensors: dict[str, Any] | None = None) -> Contents:
     metadata = model_files.describe_model(model)
     if "adapters" in metadata:
         trained = [name for name, p in model.named_parameters() if not p.stop_gradient]
-        metadata[TRAINED] = json.dumps(trained)
+        metadata[model_files.TRAINED] = json.dumps(trained)
     return model_files.contents_of(distinct_tensors(model) | (tensors or {}), metadata)
 
 

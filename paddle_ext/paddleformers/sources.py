@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from paddle_ext import nn
 from paddle_ext._runtime.arrays import Array, to_array
 from paddle_ext.checkpoint import Checkpoint
-from paddle_ext.models.io.model_files import QUANTIZED
+from paddle_ext.models.io.model_files import ADAPTERS, QUANTIZED
 from paddle_ext.models.io.packed_layers import packed_layers
 
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
@@ -58,3 +59,23 @@ class Source:
         if HEAD in self._stored:
             self._stored.setdefault(TABLE, self._stored.pop(HEAD))
             self.shapes.setdefault(TABLE, self.shapes.pop(HEAD))
+
+
+def open_source(folder: Path, wants_language_model: bool) -> Source:
+    if not (folder / "config.json").is_file():
+        raise FileNotFoundError(f"{folder} has no config.json; it must be a model's folder")
+    index = folder / "model.safetensors.index.json"  # An optimizer's may lie beside it.
+    file = Checkpoint(index if index.exists() else folder)
+    maker = file.metadata.get("format", "")
+    if maker == ADAPTERS:
+        raise ValueError(
+            f"{file.path} holds only adapters; load the model that they were trained on, and give "
+            "this folder to load_lora"
+        )
+    if maker != QUANTIZED and any(key.endswith((".quant_weight", ".lora_a")) for key in file.specs):
+        raise ValueError(
+            f"{file.path} has quantized layers or adapters, and no description of them. If it is a "
+            "Trainer's checkpoint, resume from it and call save_pretrained. If PaddleFormers "
+            "quantized it, load it with PaddleFormers and call paddle_ext.patch"
+        )
+    return Source(file, wants_language_model)

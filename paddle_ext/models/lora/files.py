@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ from paddle_ext.models.lora.state import (
     without_base,
 )
 
+IN_A_FOLDER = "paddle_ext.lora.safetensors"
+"""The name of our file in a folder, such as a trainer's checkpoint."""
 FOLDER_FORMATS: dict[str, Any] = {"peft": peft}
 """Other libraries' formats. Each is a module with `CONFIG`, `read` and `write`, as `peft` is."""
 
@@ -60,8 +63,17 @@ def save_lora(model: Layer, path: PathLike, *, format: str = "paddle_ext") -> No
 
 
 def _read_ours(path: Path) -> Tuning:
-    described = model_files.layers_in(file := Checkpoint(path), "lora")
-    tuning, rest = Tuning(), set(file.specs)
+    """Of a whole model with adapters, this reads what was being trained."""
+    file, tuning = (
+        Checkpoint(path / IN_A_FOLDER if (path / IN_A_FOLDER).exists() else path),
+        Tuning(),
+    )
+    if model_files.TRAINED in file.metadata:
+        model_files.layers_in(file, "quantized")  # Checks the version.
+        described = model_files.described_layers(file, "adapters")
+        rest = set(json.loads(file.metadata[model_files.TRAINED]))
+    else:
+        described, rest = model_files.layers_in(file, "lora"), set(file.specs)
     for owner, _, key in (name.rpartition(".") for name in file.specs):
         if key == ADAPTER_KEYS[0]:
             described.setdefault(owner, {})
@@ -75,7 +87,7 @@ def _read_ours(path: Path) -> Tuning:
 
 
 def load_lora(model: Layer, path: PathLike) -> None:
-    """Load what `save_lora` wrote, or the folder of a PEFT or PaddleFormers adapter.
+    """Load what `save_lora` or a Trainer wrote, or the folder of a PEFT or PaddleFormers adapter.
 
     A layer that has no adapter yet gets one, as from `add_lora`. The file's other parameters become
     trainable, as they were when it was saved. What an earlier adapter had trained is undone.

@@ -17,6 +17,7 @@ from paddle_ext._runtime import amp, compat
 from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
+from paddle_ext._runtime.replacing import replacing_item
 from paddle_ext.models.layers.kinds import Kind, features_of, is_transposed, kind_of
 from paddle_ext.models.layers.walk import named_layers
 
@@ -97,16 +98,6 @@ def for_inference(model: Layer) -> Iterator[None]:
     finally:
         for layer, training in modes:
             layer.training = training
-
-
-@contextlib.contextmanager
-def replacing_item(items: dict[str, Any], key: str, value: Any) -> Iterator[None]:
-    old = {key: items[key]} if key in items else {}
-    items[key] = value
-    try:
-        yield
-    finally:
-        items.update(old) if old else items.pop(key)
 
 
 def in_place_of_adapter(layer: Layer, weight: Callable[[], Tensor]) -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""The private names of PaddleFormers, and of Paddle's checkpoint rules, that we use."""
+"""The rules by which a PaddleFormers model reads and writes Hugging Face's tensors."""
 
 from __future__ import annotations
 
@@ -6,38 +6,11 @@ import ast
 import contextlib
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from types import ModuleType
 from typing import Any
 
-import paddle
-from paddle.nn import GELU, Layer
-
-from paddle_ext._runtime.compat import Tensor, traceable
+from paddle.nn import Layer
 
 _TIES_THE_HEAD = re.compile(r"\S*embed_tokens\.weight -> lm_head\.weight|lm_head\.weight -> _")
-
-
-def is_tanh_gelu(activation: Any) -> bool:
-    from paddleformers.transformers.activations import PaddleGELUTanh
-
-    if type(activation) is PaddleGELUTanh:
-        return True
-    return type(activation) is GELU and activation._approximate in (True, "tanh")
-
-
-@traceable
-def _window_mask(
-    input_shape: Sequence[Any], past_key_values_length: int = 0, window_size: int = 5
-) -> Tensor:
-    keys = paddle.arange(past_key_values_length + input_shape[1])
-    distances = keys[past_key_values_length:].unsqueeze(1) - keys
-    mask = (distances >= 0) & (distances < window_size)
-    return mask.unsqueeze([0, 1]).tile([input_shape[0], 1, 1, 1])
-
-
-def make_window_masks_at_once(generation_utils: ModuleType) -> None:
-    """They fill the same mask in a loop over its rows, which cannot be exported."""
-    generation_utils._make_sliding_window_mask = _window_mask  # type: ignore[attr-defined]
 
 
 def _corrected(rules: list[str], config: Any) -> list[str]:

@@ -1,0 +1,1 @@
+"""The private names of PaddleFormers that we use, by subject."""
