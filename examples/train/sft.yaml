@@ -6,7 +6,7 @@
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 stage: SFT
 compute_type: wint8  # wint4 takes half the memory, and suits models from about 7B up.
-lora: true
+fine_tuning: LoRA
 lora_rank: 16
 
 # One chat on each line: {"messages": [{"role": "user", "content": ...}, ...]}

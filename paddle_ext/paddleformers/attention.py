@@ -18,12 +18,13 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_ext._runtime import amp
-from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.errors import SetupError
 from paddle_ext.models.layers.walk import named_layers
 from paddle_ext.paddleformers import trials
 from paddle_ext.paddleformers.compat.modeling import ATTENTION, attention_functions, dense_mask
+from paddle_ext.paddleformers.trials import has_gpu
 
 EAGER = "eager"
 FUSED = ("flashmask", "sdpa")
@@ -31,13 +32,12 @@ FUSED = ("flashmask", "sdpa")
 _CHOICE = "_attention_of_paddle_ext"  # On an attention layer.
 
 
-def _causal_mask(queries: int, keys: int) -> Tensor:
+def _causal_mask(queries: Any, keys: Any) -> Tensor:
     """The queries are the last of the keys."""
     is_later = paddle.arange(keys) > paddle.arange(keys - queries, keys).unsqueeze(1)
-    return is_later.astype("float32").reshape([1, 1, queries, keys]) * -1e30
+    return is_later.astype("float32").unsqueeze([0, 1]) * -1e30
 
 
-@traceable
 def _attend(
     choice: str,
     module: Any,
@@ -52,40 +52,56 @@ def _attend(
 ) -> Any:
     """The tensors are [batch, heads, length, head size]."""
     (queries, head), keys = query.shape[2:], key.shape[2]
-    mask, rows, theirs = attention_mask, attn_mask_startend_row_indices, _their_functions()
+    mask, rows = attention_mask, attn_mask_startend_row_indices
     if scaling is not None and not math.isclose(scaling, head**-0.5):
         query = query * (scaling * head**0.5)
     if rows is not None and choice == "flashmask" and not dropout:
-        return theirs["flashmask"](module, query, key, value, rows)
+        return _their_functions()["flashmask"](module, query, key, value, rows)
     if rows is not None:
         mask = dense_mask(rows, query.dtype)
     elif mask is None and 1 < queries < keys:
         mask = _causal_mask(queries, keys)
     if mask is not None:
-        mask, dtype = mask[..., :keys] if keys > 0 else mask, dtype_name(query)
+        mask, dtype = mask[..., :keys], dtype_name(query)
         if dtype_name(mask) != dtype:  # A row of padding must not become -inf throughout.
             (mask,) = amp.cast(
                 dtype, mask.astype("float32").clip(min=paddle.finfo(query.dtype).min)
             )
-    is_causal = mask is None and queries != 1
-    return theirs["sdpa"](module, query, key, value, mask, dropout=dropout, is_causal=is_causal)
+    by_token = [each.transpose([0, 2, 1, 3]) for each in (query, key, value)]
+    out = paddle.nn.functional.scaled_dot_product_attention(
+        *by_token, mask, dropout, mask is None and queries != 1, module.training
+    )
+    return out.flatten(2), None
 
 
-def _serving_marked_layers(theirs: Callable[..., Any]) -> Callable[..., Any]:
-    @traceable
-    def attend(module: Any, *args: Any, **kwargs: Any) -> Any:
-        if (choice := getattr(module, _CHOICE, None)) is None:
-            return theirs(module, *args, **kwargs)
-        return _attend(choice, module, *args, **kwargs)
+def _serve(
+    name: str, module: Any, query: Tensor, key: Tensor, value: Tensor, **options: Any
+) -> Any:
+    choice = getattr(module, _CHOICE, None)
+    if choice is not None and paddle.in_dynamic_mode():
+        return _attend(choice, module, query, key, value, **options)
+    if choice is not None:  # The fused functions need sizes that a static graph may not know.
+        name = EAGER
+        if options["attention_mask"] is None and options["attn_mask_startend_row_indices"] is None:
+            mask = _causal_mask(paddle.shape(query)[2], paddle.shape(key)[2])
+            options["attention_mask"] = mask.astype(query.dtype)
+    return _their_functions()[name](module, query, key, value, **options)
 
-    return attend
+
+# `to_static` follows calls only through a module's own functions, and not through closures.
+def _flashmask(*args: Any, **kwargs: Any) -> Any:
+    return _serve("flashmask", *args, **kwargs)
+
+
+def _sdpa(*args: Any, **kwargs: Any) -> Any:
+    return _serve("sdpa", *args, **kwargs)
 
 
 @functools.cache
 def _their_functions() -> dict[str, Callable[..., Any]]:
     """The first call puts ours in their place."""
     theirs = dict(table := attention_functions())
-    table.update({name: _serving_marked_layers(theirs[name]) for name in FUSED})
+    table.update(flashmask=_flashmask, sdpa=_sdpa)
     return theirs
 
 
@@ -114,7 +130,7 @@ def head_size(config: Any) -> int:
 
 def fastest(config: Any) -> str:
     """On a CPU, the fused ones are Paddle's plain ops too."""
-    tried = () if paddle.get_device() == "cpu" else FUSED
+    tried = FUSED if has_gpu() else ()
     return next((each for each in tried if works(each, config)), EAGER)
 
 

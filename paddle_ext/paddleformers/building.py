@@ -16,6 +16,7 @@ from paddle_ext.errors import SetupError
 from paddle_ext.paddleformers import attention, configs, corrections, fused_rotary, rotary
 from paddle_ext.paddleformers.compat.modeling import ATTENTION, attention_functions
 from paddle_ext.paddleformers.sources import Source
+from paddle_ext.paddleformers.trials import has_gpu
 
 
 def require_paddleformers() -> None:
@@ -58,7 +59,7 @@ class Blueprint:
         if not self.config.architectures and model_class is None:
             raise ValueError(f"the config in {folder} names no architectures; give model_class")
         self._folder, self._class = folder, model_class
-        self._fuses_rotary = settings.get("apply_rope_fusion", paddle.get_device() != "cpu")
+        self._fuses_rotary = settings.get("apply_rope_fusion", has_gpu())
 
     def build(self, attn_implementation: str | None) -> Layer:
         from paddleformers.transformers import AutoModelForCausalLM

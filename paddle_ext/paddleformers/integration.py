@@ -60,7 +60,7 @@ def register() -> None:
     INTEGRATIONS.append(_PaddleFormers())
     FOLDER_FORMATS["paddleformers"] = adapter_files
     when_imported("paddleformers.transformers.model_utils", saving.take_over)
-    when_imported("paddleformers.peft.lora.lora_model", their_lora.serve_layers)
+    their_lora.register()
     when_imported("paddleformers.transformers.configuration_utils", _keep_from_to_static)
     when_imported("paddleformers.generation.utils", corrections.correct_generate)
     when_imported("paddleformers.cli.train.dpo.dpo_trainer", dpo.switch_adapters)

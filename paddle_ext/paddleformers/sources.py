@@ -11,8 +11,9 @@ import numpy as np
 from paddle_ext import nn
 from paddle_ext._runtime.arrays import Array, to_array
 from paddle_ext.checkpoint import Checkpoint
-from paddle_ext.models.io.model_files import ADAPTERS, QUANTIZED
+from paddle_ext.models.io.model_files import QUANTIZED
 from paddle_ext.models.io.packed_layers import packed_layers
+from paddle_ext.models.lora.files import IN_A_FOLDER
 
 HEAD, TABLE = "lm_head.weight", "model.embed_tokens.weight"
 
@@ -62,17 +63,17 @@ class Source:
 
 
 def open_source(folder: Path, wants_language_model: bool) -> Source:
+    if (folder / IN_A_FOLDER).exists():
+        raise ValueError(
+            f"{folder} holds only adapters; load the model that they were trained on, and give "
+            "this folder to load_lora"
+        )
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} has no config.json; it must be a model's folder")
     index = folder / "model.safetensors.index.json"  # An optimizer's may lie beside it.
     file = Checkpoint(index if index.exists() else folder)
-    maker = file.metadata.get("format", "")
-    if maker == ADAPTERS:
-        raise ValueError(
-            f"{file.path} holds only adapters; load the model that they were trained on, and give "
-            "this folder to load_lora"
-        )
-    if maker != QUANTIZED and any(key.endswith((".quant_weight", ".lora_a")) for key in file.specs):
+    is_ours = file.metadata.get("format", "").startswith("paddle_ext.")
+    if not is_ours and any(key.endswith((".quant_weight", ".lora_a")) for key in file.specs):
         raise ValueError(
             f"{file.path} has quantized layers or adapters, and no description of them. If it is a "
             "Trainer's checkpoint, resume from it and call save_pretrained. If PaddleFormers "

@@ -15,6 +15,7 @@ from paddle.nn import Layer
 
 from paddle_ext import nn
 from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.importing import when_imported
 from paddle_ext.models.layers import in_place
 from paddle_ext.models.layers.kinds import PLAIN, Kind, class_named, kind_of, role_of
 from paddle_ext.models.layers.walk import layer_at
@@ -34,7 +35,7 @@ _MARK, _REPLACED, _VIEW = "_fused_by_paddle_ext", "_paddle_ext_base", "_paddle_e
 
 def is_served(layer: Layer) -> bool:
     """Whether its class is one of the two. The tensor-parallel ones are not."""
-    return type(layer) in map(class_named, (_FLOAT, _PACKED))
+    return type(layer) in FOREIGN_LORA
 
 
 def mark(layer: Layer) -> str | None:
@@ -125,17 +126,20 @@ def _serving_marked_layers(theirs: Any) -> Any:
     @functools.wraps(theirs)
     def forward(self: Layer, *args: Any, **kwargs: Any) -> Tensor:
         values = [*args, *kwargs.values()]
-        if len(values) != 1 or type(self) not in FOREIGN_LORA or _base(self) is None:
+        if len(values) != 1 or not is_served(self) or _base(self) is None:
             return theirs(self, *args, **kwargs)
         return foreign_product(values[0], self)
 
     return forward
 
 
-def serve_layers(lora_model: ModuleType) -> None:
-    for cls in filter(None, map(class_named, (_FLOAT, _PACKED))):
-        cls.forward = _serving_marked_layers(cls.forward)
-        FOREIGN_LORA[cls] = ForeignLoRA(_base, _adapter)
+def _serve_class(name: str, module: ModuleType) -> None:
+    cls = getattr(module, name)
+    cls.forward = _serving_marked_layers(cls.forward)
+    FOREIGN_LORA[cls] = ForeignLoRA(_base, _adapter)
+
+
+def _serve_model(lora_model: ModuleType) -> None:
     before_their_replacement(lora_model.LoRAModel, _adapt_ours)
     theirs = lora_model.LoRAModel.get_lora_model
 
@@ -149,3 +153,9 @@ def serve_layers(lora_model: ModuleType) -> None:
         return model
 
     lora_model.LoRAModel.get_lora_model = get_lora_model
+
+
+def register() -> None:
+    for module, _, name in (each.rpartition(".") for each in (_FLOAT, _PACKED)):
+        when_imported(module, functools.partial(_serve_class, name))
+    when_imported("paddleformers.peft.lora.lora_model", _serve_model)

@@ -43,17 +43,13 @@ def take_over(module: ModuleType) -> None:
     vars(module).setdefault("GPTModel", type("GPTModel", (), {}))
 
 
-def has_gpu() -> bool:
-    return paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
-
-
 def default_to_this_machine(training_args: ModuleType) -> None:
     """Changes two defaults, each only where PaddleFormers would raise."""
     theirs = training_args.TrainingArguments.__post_init__
 
     @functools.wraps(theirs)
     def post_init(self: Any) -> None:
-        if self.device == "gpu" and not has_gpu():
+        if self.device == "gpu" and not paddle.device.cuda.device_count():
             self.device = paddle.get_device().partition(":")[0]
         self.amp_master_grad = self.amp_master_grad and (self.bf16 or self.fp16)
         theirs(self)

@@ -14,6 +14,11 @@ from paddle_ext._runtime.compat import Tensor
 _TOLERANCE = 0.03  # Of the largest value. bfloat16 rounds each step to 0.004.
 
 
+def has_gpu() -> bool:
+    """Whether the current device is one."""
+    return paddle.get_device() != "cpu"
+
+
 def _results(function: Callable[..., Tensor], arrays: Sequence[Array], dtype: str) -> list[Array]:
     """The function's result, and a gradient for each input."""
     inputs = [to_tensor(array.astype(dtype), None, trainable=True) for array in arrays]

@@ -6,6 +6,7 @@ Run it from tests/ with that commit's package on the path, once with Paddle 3.3.
     python -m support.release_data data/e937768
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -118,6 +119,7 @@ def save_version_2_files(folder):
     paddle_ext.save_lora(model, folder / "peft", format="peft")
     paddle.save(model.state_dict(), str(folder / "adapted.pdparams"))
     np.savez(folder / "results.npz", **results, **dict(save_folders(folder)))
+    save_checkpoint(folder)
 
 
 def save_folders(folder):
@@ -133,6 +135,27 @@ def save_folders(folder):
         save_pretrained(model, folder / "tuned")
     for name in ("command", "tuned"):
         yield name, tiny_models.logits(from_pretrained(folder / name)).numpy()
+
+
+UNIFIED = dict.fromkeys(["save_checkpoint_format", "load_checkpoint_format"], "unified_checkpoint")
+
+
+def to_train(folder):
+    from paddle_ext.paddleformers import from_pretrained
+
+    paddle_ext.add_lora(model := from_pretrained(folder / "command"), 2, also_train="model.norm")
+    return model
+
+
+def save_checkpoint(folder):
+    """A Trainer's checkpoint after three of six steps, and the trained tensors after all six."""
+    with tempfile.TemporaryDirectory() as scratch:
+        on_a_cpu = {"device": "cpu", "amp_master_grad": False}
+        tiny_models.train(model := to_train(folder), scratch, **on_a_cpu, **UNIFIED)
+        unread = shutil.ignore_patterns("training_args.bin", "rng_state*")
+        shutil.copytree(Path(scratch, "checkpoint-3"), folder / "checkpoint-3", ignore=unread)
+    trained = {n: p.numpy() for n, p in model.named_parameters() if not p.stop_gradient}
+    np.savez(folder / "trained.npz", **trained)
 
 
 def save_programs(folder, models):

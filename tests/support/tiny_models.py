@@ -73,6 +73,49 @@ def write(name, folder, **changes):
     return folder
 
 
+def write_tokenizer(folder):
+    """Each token is a word, from "w3" up, and a chat's turn ends with the stop token."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    words = [*special.values(), *(f"w{index}" for index in range(3, VOCABULARY))]
+    tokenizer = Tokenizer(models.WordLevel({w: i for i, w in enumerate(words)}, "w3"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(list(special.values()))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}<s> {{ m.content }} </s> {% endfor %}"
+    template += "{% if add_generation_prompt %}<s> {% endif %}"
+    config = special | {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+class Texts(paddle.io.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        ids = 3 + (index + np.arange(13) * 5) % (VOCABULARY - 3)
+        return {"input_ids": ids[:-1], "labels": ids[1:]}
+
+
+def training_arguments(folder, **options):
+    from paddleformers.trainer import TrainingArguments
+
+    steps = {"max_steps": 6, "save_steps": 3, "logging_steps": 1, "learning_rate": 1e-2}
+    settings = steps | {"per_device_train_batch_size": 4, "report_to": "none"}
+    return TrainingArguments(str(folder), **settings | options)
+
+
+def train(model, folder, resume=None, **options):
+    from paddleformers.trainer import Trainer
+
+    data = {"train_dataset": Texts(), "eval_dataset": Texts()}
+    trainer = Trainer(model, args=training_arguments(folder, **options), **data)
+    trainer.train(resume)
+    return trainer
+
+
 def theirs(folder):
     """The model in PaddleFormers' own layers, by its own loader."""
     from paddleformers.transformers import AutoConfig, AutoModelForCausalLM

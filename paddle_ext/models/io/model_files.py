@@ -19,7 +19,7 @@ from paddle_ext.models.layers.kinds import Kind
 from paddle_ext.models.layers.walk import layers_of_kind
 
 FORMAT_VERSIONS = ("1", "2")
-QUANTIZED, ADAPTERS = "paddle_ext.quantized", "paddle_ext.lora"
+QUANTIZED = "paddle_ext.quantized"
 TRAINED = "trained"
 """The key, in the metadata of a model with adapters, for the names of its trainable parameters."""
 _CONFIG_KEYS = [each.name for each in fields(QuantConfig) if each.init]

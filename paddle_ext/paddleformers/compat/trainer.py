@@ -94,7 +94,7 @@ def _take_over_loading(module: ModuleType, files: ModelFiles) -> None:
         inner = getattr(self.optimizer, "_inner_opt", None)
         with (
             replacing_item(vars(paddle.distributed), "load_state_dict", load_part),
-            replacing_item(vars(fleet.fleet), "_hcg", groups),
+            replacing_item(vars(fleet), "get_hybrid_communicate_group", lambda: groups),
             replacing_item(vars(self.optimizer), "_inner_opt", inner),
         ):
             theirs(self, folder)

@@ -11,9 +11,9 @@ from pathlib import Path
 import paddle_ext
 from paddle_ext._runtime.replacing import replacing_item
 from paddle_ext.paddleformers.building import require_paddleformers
-from paddle_ext.paddleformers.trainer import has_gpu
 from paddle_ext.paddleformers.training.settings import Run, read_settings
 from paddle_ext.paddleformers.training.workflow import run_workflow
+from paddle_ext.paddleformers.trials import has_gpu
 
 
 def launch() -> None:

@@ -12,7 +12,7 @@ from paddle_ext.models.io.hub import local_path
 from paddle_ext.paddleformers import configs
 from paddle_ext.paddleformers.compat.modeling import ATTENTION
 from paddle_ext.paddleformers.sources import Source, open_source
-from paddle_ext.paddleformers.trainer import has_gpu
+from paddle_ext.paddleformers.trials import has_gpu
 
 Settings = dict[str, Any]
 STAGES = ("SFT", "PT", "DPO")
@@ -50,6 +50,11 @@ def read_settings(file: Path) -> Settings:
     return settings
 
 
+def _has_lora(settings: Settings) -> bool:
+    """PaddleFormers passes over the setting `lora`."""
+    return str(settings.get("fine_tuning", "lora")).lower() == "lora"
+
+
 def _unserved(settings: Settings) -> list[str]:
     """The settings under which only PaddleFormers' own loader builds the right model."""
     is_lacked = {key: int(settings.get(key) or 1) > 1 for key in _SPLITS}
@@ -59,7 +64,7 @@ def _unserved(settings: Settings) -> list[str]:
         "stage": settings.get("stage", "SFT") not in STAGES,
         "sharding": "stage3" in str(settings.get("sharding")),
         "continue_training": not settings.get("continue_training", True),
-        "compute_type": kind == "nf4" or (kind in PACKED and not settings.get("lora")),
+        "compute_type": kind == "nf4" or (kind in PACKED and not _has_lora(settings)),
     }
     found = [f"{key}: {settings[key]}" for key, lacked in is_lacked.items() if lacked]
     hub = settings.get("download_hub") or os.environ.get("DOWNLOAD_SOURCE", "huggingface")
@@ -102,8 +107,11 @@ class Run:
             raise ValueError(
                 f"only paddle_ext can load {folder}, and it lacks {', '.join(self.left)}"
             )
-        if source.layers and not self.settings.get("lora"):
-            raise ValueError(f"lora is not set; it must be true, as {folder} is quantized")
+        if source.layers and not _has_lora(self.settings):
+            raise ValueError(
+                f"fine_tuning is {self.settings['fine_tuning']}; it must be LoRA, "
+                f"as {folder} is quantized"
+            )
         self.source = None if self.left else source
 
     def _for_a_cpu(self) -> Settings:

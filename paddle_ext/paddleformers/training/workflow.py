@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import paddle
+from paddle.distributed import fleet
 from paddle.nn import Layer
 
 from paddle_ext._runtime.replacing import replacing_item
@@ -107,7 +108,11 @@ def _patching(trainer: Callable[..., Any], loader: _Loader | None) -> Callable[.
         _say(*_describe(model, loader.report if loader else Report()))
         if options.get("ref_model") is not None:
             patch(options["ref_model"])
-        return trainer(model=model, **options)
+        # They give DPO's reference to Fleet, which a single process has not started.
+        is_alone = loader and paddle.distributed.get_world_size() == 1
+        distribute = (lambda model: model) if is_alone else fleet.distributed_model
+        with replacing_item(vars(fleet), "distributed_model", distribute):
+            return trainer(model=model, **options)
 
     return make
 

@@ -144,26 +144,33 @@ def test_the_logits(root, case, tmp_path):
     model, expected = from_pretrained(root / case / "model"), np.load(root / case / "results.npz")
     assert_near(logits(model, TOKENS), expected["logits"])
     assert_near(logits(model, TOKENS[:, :5]), expected["short"])
+    if "keys of 5" in case:
+        fused = from_pretrained(root / case / "model", attn_implementation="sdpa")
+        assert_near(logits(fused, TOKENS), expected["logits"])
     is_own = "keys of 5" in case and "every other" not in case  # On that, their rules raise.
     (type(model).save_pretrained if is_own else save_pretrained)(model, str(tmp_path))
     assert_near(logits(from_pretrained(tmp_path), TOKENS), expected["logits"])
 
 
 @pytest.mark.parametrize("case", GENERATING)
-def test_decoding_with_a_cache(root, case):
+@pytest.mark.parametrize(("attention", "new"), [("eager", 1), ("sdpa", 1), ("sdpa", 3)])
+def test_decoding_with_a_cache(root, case, attention, new):
     folder, ids = root / f"{case}, keys of 5", paddle.to_tensor(TOKENS)
-    model, options = from_pretrained(folder / "model"), {"use_cache": True, "return_dict": True}
+    model = from_pretrained(folder / "model", attn_implementation=attention)
+    options = {"use_cache": True, "return_dict": True}
     with paddle.no_grad():
-        cache = model(ids[:, :-1], **options).past_key_values
-        last = model(ids[:, -1:], past_key_values=cache, **options).logits
-    assert_near(last, np.load(folder / "results.npz")["logits"][:, -1:])
+        cache = model(ids[:, :-new], **options).past_key_values
+        last = model(ids[:, -new:], past_key_values=cache, **options).logits
+    assert_near(last, np.load(folder / "results.npz")["logits"][:, -new:])
 
 
 @pytest.mark.parametrize("case", GENERATING)
-def test_generating_for_a_padded_batch(root, case):
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_generating_for_a_padded_batch(root, case, attention):
     folder, mask = root / f"{case}, keys of 5", np.arange(TOKENS.shape[1]) >= [[0], [3]]
     ids, mask = paddle.to_tensor(TOKENS), paddle.to_tensor(mask.astype("int64"))
-    new = from_pretrained(folder / "model").generate(ids, attention_mask=mask, max_new_tokens=4)[0]
+    model = from_pretrained(folder / "model", attn_implementation=attention)
+    new = model.generate(ids, attention_mask=mask, max_new_tokens=4)[0]
     np.testing.assert_array_equal(new, np.load(folder / "results.npz")["new"])
 
 

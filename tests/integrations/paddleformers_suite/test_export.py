@@ -12,12 +12,11 @@ from paddle_ext.paddleformers import from_pretrained
 
 
 @pytest.mark.parametrize("name", DENSE)
-def test_the_predictor_gives_the_same_logits(folders, name, tmp_path):
-    window = {"sliding_window": 5} if name == "gemma3_text" else {}
-    model, prefix = (
-        from_pretrained(folders[name], "weight_only_int4", 64, **window),
-        str(tmp_path / "model"),
-    )
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_the_predictor_gives_the_same_logits(folders, name, attention, tmp_path):
+    options = {"sliding_window": 5} if name == "gemma3_text" else {}
+    options["attn_implementation"], prefix = attention, str(tmp_path / "model")
+    model = from_pretrained(folders[name], "weight_only_int4", 64, **options)
     add_lora(model, 4)
     model.model.layers[0].mlp.down_proj.lora_b.set_value(paddle.randn([4, HIDDEN]))
     expected = logits(model)

@@ -4,10 +4,12 @@ import numpy as np
 import paddle
 import pytest
 from support.fused import fused_calls, names
-from support.models import assert_near
+from support.models import BFLOAT16_STEPS, assert_near
+from support.published_folders import publish
 from support.tiny_models import IDS, gradients, logits, theirs
 
-from paddle_ext import patch, unpatch
+from paddle_ext import load_lora, patch, unpatch
+from paddle_ext.paddleformers import from_pretrained
 
 
 def with_lora(model, **options):
@@ -67,3 +69,29 @@ def test_dropout_follows_the_mode_and_the_seed(folders):
         outputs.append(model(paddle.to_tensor(IDS), return_dict=True).logits.numpy())
     np.testing.assert_array_equal(outputs[0], outputs[1])
     assert np.abs(outputs[2] - outputs[0]).max() > 0.1 < np.abs(outputs[0] - evaluated).max()
+
+
+@pytest.mark.parametrize("kind", ["int4", "zero points", "act-order"])
+def test_it_adapts_our_quantized_layers(folders, tmp_path, kind):
+    def load():
+        if kind == "act-order":
+            return from_pretrained(tmp_path / "gptq")
+        return from_pretrained(folders["llama"], "weight_only_int4", 64, zero_point=kind != "int4")
+
+    publish(folders["llama"], tmp_path, "gptq", lambda k: np.random.default_rng(k).permutation(k))
+    model, twin = with_lora(load()), load()
+    before = logits(twin)
+    assert set(twin.state_dict()) < set(model.model.state_dict())
+    model.save_pretrained(str(tmp_path / "adapter"))
+    load_lora(twin, tmp_path / "adapter")
+    assert not patch(model).skipped
+    with fused_calls() as spy:
+        found = gradients(model)
+    assert names(spy).count("gated_mlp") == 2 and len(found) == 28
+    for key, expected in gradients(twin).items():
+        assert_near(found[f"model.{key[:-1]}{key[-1].upper()}"], expected, BFLOAT16_STEPS)
+    assert_near(logits(model), logits(twin), BFLOAT16_STEPS)
+    model.disable_lora()
+    assert_near(logits(model), before, BFLOAT16_STEPS)
+    with pytest.raises(ValueError, match="has an adapter of ours"):
+        with_lora(twin)
