@@ -40,8 +40,8 @@ FOREIGN_LORA: dict[type, ForeignLoRA] = {}
 """An integration adds its classes."""
 
 
-@traceable
 def _base_of(layer: Layer) -> Any:
+    """Not `traceable`, as SOT crashes on such a function that returns a layer."""
     if isinstance(layer, LoRALinear):
         return layer.base
     foreign = FOREIGN_LORA.get(type(layer))
