@@ -16,6 +16,7 @@ from paddle_ext.models.patching.blocks import Block, Replacing
 from paddle_ext.models.patching.mlps import SHOWN
 from paddle_ext.nn.fused import is_fusable, try_gated_mlp
 from paddle_ext.nn.plain import is_called_plainly
+from paddle_ext.paddleformers import routing
 from paddle_ext.paddleformers.compat.modeling import is_tanh_gelu
 
 Forward = Callable[..., Any]
@@ -121,6 +122,12 @@ def _causal_lm(theirs: Forward, model: Any, *args: Any, **kwargs: Any) -> Any:
 BLOCKS = (
     Block("paddleformers.nn.mlp.MLP", _mlp, SHOWN, _mlp_reason),
     Block(f"{_MODELS}.ernie4_5_moe.modeling.Ernie4_5_MoeMLP", _mlp, SHOWN, _mlp_reason),
+    Block(
+        f"{_MODELS}.ernie4_5_moe.modeling.Ernie4_5_MoeSparseMoeBlock",
+        routing.mixture,
+        "routing in plain ops on a CPU",
+        routing.unsupported_reason,
+    ),
     Block(f"{_MODELS}.llama.modeling.LLamaAttention", _attention, "q, k and v as one op"),
     *(
         Block(

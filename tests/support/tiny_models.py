@@ -6,6 +6,8 @@ import numpy as np
 import paddle
 from safetensors.numpy import save_file
 
+from paddle_ext.models.patching.blocks import class_before_patch
+
 HIDDEN, INNER, HEAD, VOCABULARY = 128, 256, 32, 96
 COMMON = {"hidden_size": HIDDEN, "intermediate_size": INNER, "vocab_size": VOCABULARY}
 COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": HEAD}
@@ -30,14 +32,15 @@ def _mlp(prefix, inner):
     return {f"{prefix}.{name}_proj.weight": shape for name, shape in shapes.items()}
 
 
-def _block(name, index):
+def _block(config, index):
+    name, head = config["model_type"], config["head_dim"]
     sizes = {"qkv": 8} if name == "phi3" else {"q": 4, "k": 2, "v": 2}
-    shapes = {f"self_attn.{key}_proj.weight": (n * HEAD, HIDDEN) for key, n in sizes.items()}
-    shapes["self_attn.o_proj.weight"] = (HIDDEN, 4 * HEAD)
+    shapes = {f"self_attn.{key}_proj.weight": (n * head, HIDDEN) for key, n in sizes.items()}
+    shapes["self_attn.o_proj.weight"] = (HIDDEN, 4 * head)
     norms = ["input", "post_attention"]
     if name == "gemma3_text":
         norms += ["pre_feedforward", "post_feedforward"]
-        shapes |= {f"self_attn.{key}_norm.weight": (HEAD,) for key in "qk"}
+        shapes |= {f"self_attn.{key}_norm.weight": (head,) for key in "qk"}
     shapes |= {f"{key}_layernorm.weight": (HIDDEN,) for key in norms}
     if name == "phi3":
         shapes["mlp.gate_up_proj.weight"] = (2 * INNER, HIDDEN)
@@ -45,7 +48,7 @@ def _block(name, index):
     if name != "ernie4_5_moe" or index == 0:
         return shapes | _mlp("mlp", INNER)
     for expert in ["shared_experts", *(f"experts.{e}" for e in range(4))]:
-        shapes |= _mlp(f"mlp.{expert}", 64)
+        shapes |= _mlp(f"mlp.{expert}", config["moe_intermediate_size"])
     return shapes | {
         "mlp.gate.weight": (4, HIDDEN),
         "mlp.moe_statics.e_score_correction_bias": (1, 4),
@@ -61,7 +64,7 @@ def write(name, folder, **changes):
     if not config["tie_word_embeddings"]:
         shapes["lm_head.weight"] = (config["vocab_size"], HIDDEN)
     for index in range(config["num_hidden_layers"]):
-        shapes |= {f"model.layers.{index}.{k}": shape for k, shape in _block(name, index).items()}
+        shapes |= {f"model.layers.{index}.{k}": shape for k, shape in _block(config, index).items()}
     rng, centre = np.random.default_rng(1), 0 if name == "gemma3_text" else 1
     tensors = {
         key: rng.normal(*((centre, 0.2) if len(shape) == 1 else (0, 0.08)), shape).astype("float32")
@@ -128,7 +131,7 @@ def theirs(folder):
 
 
 def _route_in_plain_ops(block, x):
-    """ERNIE's routing kernels are for GPUs. This calls the same layers."""
+    """For a model that is not patched, as ERNIE's routing kernels are for GPUs."""
     scores = paddle.nn.functional.softmax(x @ block.gate.weight)
     ranked = scores + block.moe_statics.e_score_correction_bias[0]
     scores = scores * (ranked >= ranked.topk(MOE["moe_k"])[0][..., -1:]).astype(scores.dtype)
@@ -140,7 +143,7 @@ def _route_in_plain_ops(block, x):
 
 def logits(model, ids=IDS):
     for layer in model.sublayers():
-        if type(layer).__name__ == "Ernie4_5_MoeSparseMoeBlock":
+        if type(layer).__name__ == "Ernie4_5_MoeSparseMoeBlock" and not class_before_patch(layer):
             type(layer).forward = _route_in_plain_ops
     model.eval()
     return model(paddle.to_tensor(ids), return_dict=True).logits

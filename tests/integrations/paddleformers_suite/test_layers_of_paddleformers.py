@@ -20,7 +20,7 @@ def test_patch_reaches_every_norm_and_linear_layer(folders, name):
     model, twin = theirs(folders[name]), theirs(folders[name])
     report = patch(model)
     wanted = {n for n, _ in model.named_sublayers() if n.endswith(("norm", "proj", "lm_head"))}
-    blocks = ("MLP", "LLamaAttention", "ForCausalLM")
+    blocks = ("MLP", "LLamaAttention", "SparseMoeBlock", "ForCausalLM")
     layers = model.named_sublayers(include_self=True)
     wanted |= {n for n, layer in layers if type(layer).__name__.endswith(blocks)}
     assert report.replaced.keys() == wanted
