@@ -9,6 +9,7 @@ from typing import Any
 _CONFLICTS = {
     "fastdeploy": ("group_size", "zero_point", "folder", "calibration"),
     "calibration": ("layout",),
+    "format": ("layout", "fastdeploy"),
 }
 
 
@@ -28,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--fastdeploy", "quantize only the experts, and write them under FastDeploy's keys"),
     ]:
         parser.add_argument(flag, action="store_true", default=None, help=effect)
+    parser.add_argument(
+        "--format",
+        choices=["paddle_ext", "compressed-tensors", "fastdeploy"],
+        help="of the folder: ours (the default), or one that a server loads, with PaddleFormers",
+    )
+    parser.add_argument("--ranks", type=int, help="the FastDeploy server's tensor-parallel size")
     parser.add_argument(
         "--calibration",
         type=Path,
@@ -55,6 +62,8 @@ def _flag(option: str) -> str:
 
 
 def _check_flags(options: dict[str, Any]) -> None:
+    if "ranks" in options and options.get("format") != "fastdeploy":
+        raise ValueError(f"--ranks is {options['ranks']}; it must go with --format fastdeploy")
     for option in options.keys() & _CONFLICTS.keys():
         for other in filter(options.__contains__, _CONFLICTS[option]):
             raise ValueError(f"{_flag(other)} cannot go with {_flag(option)}")
@@ -73,12 +82,17 @@ def run(source: str, target: str, **options: Any) -> None:
     from paddle_ext.models import quantize_checkpoint
     from paddle_ext.models.io.hub import local_path
     from paddle_ext.paddleformers.converting import calibrate_checkpoint, quantize_to_folder
+    from paddle_ext.paddleformers.converting_for_servers import quantize_for_server
 
+    if "format" in options:
+        options["folder"] = True
+        if options["format"] == "paddle_ext":
+            del options["format"]
     _check_flags(options)
     command: Any = calibrate_checkpoint
     if "calibration" not in options:
         paddle.set_device("cpu")
         command = quantize_experts if options.pop("fastdeploy", False) else quantize_checkpoint
     if options.pop("folder", False):
-        command = quantize_to_folder
+        command = quantize_for_server if "format" in options else quantize_to_folder
     command(local_path(source, options.pop("revision", None)), Path(target), **options)

@@ -52,6 +52,11 @@ def feature_of_row(rows: int) -> Array:
     return (np.arange(0, rows, CHUNK)[:, None] + _FEATURE_OF_ROW).reshape(-1)
 
 
+def row_of_feature(features: int) -> Array:
+    """The inverse of `feature_of_row`."""
+    return np.argsort(feature_of_row(features))
+
+
 def _take_rows(op: str, weight: Tensor, order: Callable[[int], Array]) -> Tensor:
     check_tensor(op, "weight", weight)
     if len(weight.shape) < 2 or weight.shape[-2] % CHUNK:
@@ -69,4 +74,4 @@ def shuffle_rows(weight: Tensor) -> Tensor:
 
 def unshuffle_rows(weight: Tensor) -> Tensor:
     """The true weight, from what `winx_unzip` makes of a shuffled one."""
-    return _take_rows("unshuffle_rows", weight, lambda rows: np.argsort(feature_of_row(rows)))
+    return _take_rows("unshuffle_rows", weight, row_of_feature)

@@ -14,7 +14,7 @@ from paddle_ext._runtime.dispatch import check_tensor, dtype_name
 from paddle_ext.formats import FORMATS, INT2, INT4, INT8, INT25, Format
 from paddle_ext.formats.base import CHUNK, Weight
 from paddle_ext.formats.config import check_algo
-from paddle_ext.formats.expert_layout import feature_of_row, interleave, shuffle_rows
+from paddle_ext.formats.expert_layout import interleave, row_of_feature, shuffle_rows
 from paddle_ext.formats.two_bit import Packed
 from paddle_ext.formats.weight_only import Quantized
 
@@ -144,8 +144,7 @@ def ffn_tensors(experts: Experts) -> dict[str, Tensor]:
     up_gate, down = kind.tensors(*experts.up_gate), kind.tensors(*experts.down)
     if kind is INT2:
         if not experts.shuffled:
-            order = np.argsort(feature_of_row(kind.sizes(up_gate)[1]))
-            up_gate = kind.take_columns(up_gate, order)
+            up_gate = kind.take_columns(up_gate, row_of_feature(kind.sizes(up_gate)[1]))
         up_gate, down = (w._replace(zipped_weight=interleave(w[0])) for w in (up_gate, down))
     elif experts.shuffled:
         raise ValueError(f"shuffled is True; it must be False, as {kind.algo} is never shuffled")

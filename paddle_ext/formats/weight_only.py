@@ -40,6 +40,15 @@ class Levels(NamedTuple):
     scales: Array
     zero_points: Array
 
+    def mirrored(self, where: Array, rows_per_group: int) -> Levels:
+        """The same weight, with the other sign of each scale that `where` marks.
+
+        ~q is -1 - q, which maps the levels onto themselves, and (q - z) * s = (~q - ~z) * -s.
+        """
+        mask = -where.astype("int8")
+        levels = self.levels ^ mask.repeat(rows_per_group, 0)[: len(self.levels)]
+        return Levels(levels, np.where(where, -self.scales, self.scales), self.zero_points ^ mask)
+
 
 @dataclass(frozen=True)
 class WeightOnlyFormat(Format):

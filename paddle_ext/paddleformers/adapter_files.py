@@ -10,8 +10,9 @@ import numpy as np
 from paddle.nn import Layer
 
 from paddle_ext.checkpoint import Checkpoint, read_json
+from paddle_ext.models.io.folders import Folder
 from paddle_ext.models.io.model_files import checked_scaling
-from paddle_ext.models.io.writing import KIND, Contents, Folder
+from paddle_ext.models.io.writing import KIND, Contents
 from paddle_ext.models.layers.kinds import PLAIN, Kind, role_of
 from paddle_ext.models.layers.walk import layers_of_kind
 from paddle_ext.models.lora.state import (

@@ -6,8 +6,6 @@ import glob
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from paddle_ext._runtime.arrays import to_array, to_tensor
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
@@ -21,14 +19,15 @@ from paddle_ext.models.layers.kinds import ROUTERS
 from paddle_ext.models.layers.patterns import matches, singles_out
 from paddle_ext.models.quantization import quantize
 from paddle_ext.models.quantization.converting import converted
+from paddle_ext.models.serving.unfusing import narrowed
 from paddle_ext.paddleformers import saving
 from paddle_ext.paddleformers.building import without_cache
+from paddle_ext.paddleformers.corrections import GENERATION_CONFIG
+from paddle_ext.paddleformers.folders import tokenizer_files
 from paddle_ext.paddleformers.loading import from_pretrained
 from paddle_ext.paddleformers.texts import token_windows
 
 WINDOWS, WINDOW_SIZE = 64, 256
-_COPIED = ["generation_config.json", "tokenizer*", "special_tokens_map.json", "added_tokens.json"]
-_COPIED += ["vocab.*", "merges.txt", "chat_template.*", "*.tiktoken"]
 
 
 def _companions(file: Checkpoint) -> dict[str, Any]:
@@ -37,8 +36,8 @@ def _companions(file: Checkpoint) -> dict[str, Any]:
         raise ValueError(f"{file.path.parent} has no config.json; --folder needs one")
     for part in (config, config.get("text_config") or {}):  # Our file describes its own layers.
         part.pop("quantization_config", None)
-    paths = (path for pattern in _COPIED for path in file.path.parent.glob(pattern))
-    return {"config.json": config} | {p.name: p.read_bytes() for p in paths if p.is_file()}
+    generation = {p.name: p.read_bytes() for p in file.path.parent.glob(GENERATION_CONFIG)}
+    return {"config.json": config} | generation | tokenizer_files(file.path.parent)
 
 
 def _leave_heads_and_routers(file: Checkpoint, options: dict[str, Any]) -> None:
@@ -54,9 +53,15 @@ def _narrowed(model: Any, dtypes: set[str]) -> dict[str, Tensor]:
     found = {}
     for name, tensor in model.named_parameters():
         for half in dtypes & {"float16", "bfloat16"} if dtype_name(tensor) == "float32" else ():
-            if np.array_equal(narrow := (wide := to_array(tensor)).astype(half), wide):
+            if (narrow := narrowed(to_array(tensor), half)).dtype == half:
                 found[name] = to_tensor(narrow, "cpu")
     return found
+
+
+def calibration_batches(folder: Path, text: Path, windows: int, window_size: int) -> list[Tensor]:
+    batches = token_windows(text, folder, windows, window_size)
+    print(f"Calibrating on {len(batches)} windows of {batches[0].shape[1]} tokens.")
+    return batches
 
 
 def _calibrated(
@@ -71,8 +76,7 @@ def _calibrated(
     QuantConfig(algo, group_size, options.get("zero_point", False))
     if packed_layers(file):
         raise ValueError(f"{file.path} is already quantized; --calibration needs float weights")
-    batches = token_windows(calibration, file.path.parent, windows, window_size)
-    print(f"Calibrating on {len(batches)} windows of {batches[0].shape[1]} tokens.")
+    batches = calibration_batches(file.path.parent, calibration, windows, window_size)
     model = from_pretrained(file.path.parent)
     with without_cache(model):
         print(quantize(model, algo, group_size, calibration=batches, **options))

@@ -16,7 +16,7 @@ from paddle_ext.checkpoint import read_json
 from paddle_ext.paddleformers.compat.modeling import make_window_masks_at_once
 
 GENERATION_CONFIG = "generation_config.json"
-_CORRECTED = "_loaded_by_paddle_ext"
+_LOADED_FROM = "_loaded_by_paddle_ext"
 
 
 def _without_gradient_at(token: int, layer: Layer, inputs: Any, out: Tensor) -> Tensor:
@@ -68,10 +68,15 @@ def follow_the_cache(model: Layer) -> None:
 def load_generation_config(model: Layer, folder: Path) -> None:
     from paddleformers.generation import GenerationConfig
 
-    vars(model)[_CORRECTED] = True
+    vars(model)[_LOADED_FROM] = folder.resolve()
     if (path := folder / GENERATION_CONFIG).is_file():
         stated = read_json(path) | {"_from_model_config": False}  # Else `generate` discards it.
         model.generation_config = GenerationConfig(**stated)
+
+
+def loaded_from(model: Layer) -> Path | None:
+    """The folder that `from_pretrained` read."""
+    return vars(model).get(_LOADED_FROM)
 
 
 def _options_to_generate(model: Layer, ids: Tensor, config: Any, given: dict[str, Any]) -> Any:
@@ -103,7 +108,7 @@ def correct_generate(generation_utils: ModuleType) -> None:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if _CORRECTED in vars(self):
+        if _LOADED_FROM in vars(self):
             config = generation_config or self.generation_config
             kwargs = _options_to_generate(self, input_ids, config, kwargs)
         return theirs(self, input_ids, generation_config, *args, **kwargs)

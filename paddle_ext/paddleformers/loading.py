@@ -14,19 +14,22 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.formats import QuantConfig
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.hub import local_path
+from paddle_ext.models.io.writing import KIND
 from paddle_ext.models.layers import in_place, originals
 from paddle_ext.models.layers.kinds import ROUTERS, Kind, kind_of
 from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, listed, matches
 from paddle_ext.models.layers.report import Report, warn
 from paddle_ext.models.layers.selection import choose_linear_layers
 from paddle_ext.models.layers.walk import join, layer_at, layers_of_kind
-from paddle_ext.models.lora import freezing
+from paddle_ext.models.lora import freezing, load_lora
 from paddle_ext.models.lora.state import read_pair, unadaptable_reason
 from paddle_ext.models.patching import patch
 from paddle_ext.models.quantization import load_quantized, quantize
+from paddle_ext.models.serving import compressed_tensors
 from paddle_ext.paddleformers.building import Blueprint, require_paddleformers, without_cache
 from paddle_ext.paddleformers.compat.modeling import ATTENTION
 from paddle_ext.paddleformers.filling import fill
+from paddle_ext.paddleformers.folders import ADAPTER
 from paddle_ext.paddleformers.sources import HEAD, Source, open_source
 
 
@@ -141,6 +144,8 @@ def from_pretrained(
             quantize(
                 model, algo, group_size, calibration=calibration, zero_point=zero_point, **options
             )
+    if file.metadata.get(KIND) == compressed_tensors.NAME and (folder / ADAPTER).is_dir():
+        load_lora(model, folder / ADAPTER)
     for layer in layers_of_kind(model, Kind.QUANTIZED).values():
         layer.quant_config.format.check_grad_precision(grad_precision)
         layer.grad_precision = grad_precision

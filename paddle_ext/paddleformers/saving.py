@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import json
 import math
 import sys
-import tempfile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,16 +14,18 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
-from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.atomic import replacing
-from paddle_ext.models.io.writing import Contents, Folder, foreign_weights
+from paddle_ext.models.io.folders import Folder
+from paddle_ext.models.io.writing import Contents
 from paddle_ext.models.layers import parallel
 from paddle_ext.models.layers.kinds import Kind, kind_of, known
 from paddle_ext.models.layers.walk import distinct_tensors, named_layers
+from paddle_ext.paddleformers import serving
 from paddle_ext.paddleformers.compat.rules import correct_saving_rules
 from paddle_ext.paddleformers.corrections import generation_config_of
+from paddle_ext.paddleformers.folders import config_files_of, refuse_other_checkpoints
 
 WEIGHTS = "paddle_ext.safetensors"
 """Under the usual name, other libraries would open the folder and fill the model at random."""
@@ -38,11 +38,7 @@ def _their_base_class() -> Any:
 
 
 def model_folder(path: Path, companions: dict[str, Any], is_whole: bool) -> Folder:
-    """Another reader would take other weights in the folder for this model's."""
-    others = ["*.safetensors.index.json", "model_state*.pdparams", "pytorch_model*.bin"]
-    found = [each for pattern in others for each in path.glob(pattern)]
-    for each in [*found, *foreign_weights(path, model_files.QUANTIZED)]:
-        raise ValueError(f"{path} holds {each.name}; it must hold no other checkpoint")
+    refuse_other_checkpoints(path, model_files.QUANTIZED)
     return Folder(path, WEIGHTS, model_files.QUANTIZED, companions, is_whole)
 
 
@@ -57,16 +53,6 @@ def _follow_the_head(model: Layer) -> None:
             model.config.tie_word_embeddings = False
 
 
-def _configs(model: Layer) -> dict[str, bytes]:
-    config = copy.deepcopy(model.config)
-    config.architectures = config.architectures or [type(model).__name__]
-    config.dtype = dtype_name(model.get_input_embeddings().weight)
-    with tempfile.TemporaryDirectory() as scratch:
-        config.save_pretrained(scratch)
-        files = {path.name: path.read_bytes() for path in Path(scratch).iterdir()}
-    return files | generation_config_of(model)
-
-
 def weights_of(model: Layer, tensors: dict[str, Any] | None = None) -> Contents:
     """As `save_quantized`, with a tied tensor only once. `tensors` stand in for the model's."""
     metadata = model_files.describe_model(model)
@@ -76,8 +62,15 @@ def weights_of(model: Layer, tensors: dict[str, Any] | None = None) -> Contents:
     return model_files.contents_of(distinct_tensors(model) | (tensors or {}), metadata)
 
 
-def save_pretrained(model: Layer, folder: PathLike) -> None:
-    """Write the config and the whole state, adapters included, for `from_pretrained`."""
+def save_pretrained(
+    model: Layer, folder: PathLike, *, format: str = serving.OURS, ranks: int = 1
+) -> None:
+    """Write the config and the whole state, adapters included, for `from_pretrained`.
+
+    With the `format` "compressed-tensors" or "fastdeploy", the folder is for a server, and has the
+    tokenizer too (docs/serving.md). FastDeploy needs to know its number of tensor-parallel `ranks`.
+    """
+    serving.check_format(format, ranks)
     if not isinstance(model, _their_base_class() or ()):
         raise TypeError(
             f"model is a {type(model).__name__}; it must be a PaddleFormers PretrainedModel"
@@ -88,8 +81,11 @@ def save_pretrained(model: Layer, folder: PathLike) -> None:
             "whole; give each rank a file of its own with paddle_ext.save_quantized or save_lora"
         )
     _follow_the_head(model)
+    if format != serving.OURS:
+        serving.save(model, Path(folder), format, ranks)
+        return
     Path(folder).parent.mkdir(parents=True, exist_ok=True)
-    model_folder(Path(folder), _configs(model), False).write(weights_of(model))
+    model_folder(Path(folder), config_files_of(model), False).write(weights_of(model))
 
 
 def _check_whole(model: Layer, folder: Path) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from paddle_ext import nn
 from paddle_ext._runtime.arrays import Array, to_array
-from paddle_ext.checkpoint import Checkpoint
+from paddle_ext.checkpoint import Checkpoint, read_json
 from paddle_ext.models.io.model_files import QUANTIZED
 from paddle_ext.models.io.packed_layers import packed_layers
 from paddle_ext.models.lora.files import IN_A_FOLDER
@@ -70,6 +70,12 @@ def open_source(folder: Path, wants_language_model: bool) -> Source:
         )
     if not (folder / "config.json").is_file():
         raise FileNotFoundError(f"{folder} has no config.json; it must be a model's folder")
+    described = read_json(folder / "config.json").get("quantization_config")
+    if type(described) is dict and described.get("quantization") == "wint2":
+        raise ValueError(
+            f"{folder} is quantized for a FastDeploy server, and from_pretrained cannot read it; "
+            "give it the model that this folder was made from"
+        )
     index = folder / "model.safetensors.index.json"  # An optimizer's may lie beside it.
     file = Checkpoint(index if index.exists() else folder)
     is_ours = file.metadata.get("format", "").startswith("paddle_ext.")

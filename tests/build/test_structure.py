@@ -20,6 +20,7 @@ LEVELS = [
     {"models.layers", "models.io", "checkpoint"},
     {"models.patching", "models.quantization"},
     {"models.lora", "models"},
+    {"models.serving"},
     {"check", "fastdeploy", "paddleformers"},
     {"cli", "__main__"},
 ]

@@ -22,6 +22,10 @@ from paddle_ext.models.io.published_formats import PublishedFormat
 from paddle_ext.models.layers.walk import join
 from paddle_ext.nn.quantized import from_packed
 
+ORIGINS = "paddle_ext.origins"
+"""In the metadata of a published format that we wrote: each layer's own group size, and whether it
+had zero points. Where it had none, a zero of -1 stands for a negative scale."""
+
 
 class PackedLayers(ABC):
     file: Checkpoint
@@ -98,6 +102,7 @@ class _Published(PackedLayers):
         self.file.metadata["linear_layout"] = layouts.of_hugging_face(self.file)
         suffix = f".{source.keys[0]}"
         self.names = [key.removesuffix(suffix) for key in self.file.specs if key.endswith(suffix)]
+        self._origins = model_files.described_layers(self.file, ORIGINS)
         self._described = {name: self._describe(name) for name in self.names}
 
     def _describe(self, name: str) -> tuple[LayerSpec, str]:
@@ -109,7 +114,13 @@ class _Published(PackedLayers):
         with np.errstate(over="ignore"):  # The file's own dtype wins a tie.
             halves = dict.fromkeys([half_for(grouping.scales.dtype.name), "float16", BFLOAT16.name])
             half = min(halves, key=lambda half: np.abs(scales.astype(half) - scales).max())
-        config = QuantConfig(f"weight_only_int{bits}", grouping.size, bool(grouping.zeros.any()))
+        size, zero_point = grouping.size, bool(grouping.zeros.any())
+        if origin := self._origins.get(name):
+            size = k if k in (64, 128) and size < 0 and origin.get("group_size") == k else size
+            zero_point = (
+                bool(origin.get("zero_point")) or not np.isin(grouping.zeros, (0, -1)).all()
+            )
+        config = QuantConfig(f"weight_only_int{bits}", size, zero_point)
         return LayerSpec(config, k, n, grouping.permutation is not None), half
 
     def _grouping(self, name: str) -> _Grouping:
@@ -147,6 +158,8 @@ class _Published(PackedLayers):
         kind: Any = self.spec(name).config.format
         levels = (self.source.codes(name, sizes) - np.uint8(1 << sizes.bits - 1)).view("int8")
         weight = Levels(levels if order is None else levels[order], scales, zeros)
+        if not kind.has_zero_point and zeros.any():
+            weight = weight.mirrored(zeros < 0, kind.rows_per_group(sizes.k))
         arrays = kind.from_levels(weight, self._described[name][1])
         return arrays if order is None else arrays | {PERMUTATION: order}
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from paddle.nn import Layer
 
 from paddle_ext._runtime.arrays import Array
+from paddle_ext.models.layers.kinds import Kind, is_transposed, kind_of
+from paddle_ext.models.layers.walk import layer_at
 
 Parts = dict[str, Array]
 """By the name that each part has in Hugging Face's model, its columns in the fused layer."""
@@ -54,3 +56,14 @@ def router_of(layer: Layer) -> Integration | None:
 
 def fused_layers(model: Layer) -> dict[str, Parts]:
     return {n: parts for each in INTEGRATIONS for n, parts in each.fused_layers(model).items()}
+
+
+def is_transposed_in_pytorch(model: Layer, name: str, array: Array) -> bool:
+    """Whether PyTorch holds the model's tensor transposed."""
+    owner, _, key = name.rpartition(".")
+    layer = layer_at(model, owner)
+    if key != "weight" or array.ndim != 2:
+        return False
+    if kind_of(layer) in (Kind.LINEAR, Kind.ADAPTED):
+        return not is_transposed(layer)
+    return any(each.is_transposed_in_pytorch(model, owner) for each in INTEGRATIONS)

@@ -14,10 +14,11 @@ from paddle.nn import Layer
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, read_json
+from paddle_ext.models.io.folders import Folder
 from paddle_ext.models.io.model_files import checked_scaling
-from paddle_ext.models.io.writing import KIND, Contents, Folder
-from paddle_ext.models.layers.integrations import INTEGRATIONS, Parts, fused_layers
-from paddle_ext.models.layers.kinds import Kind, features_of, is_transposed, kind_of
+from paddle_ext.models.io.writing import KIND, Contents
+from paddle_ext.models.layers.integrations import Parts, fused_layers, is_transposed_in_pytorch
+from paddle_ext.models.layers.kinds import Kind, features_of, kind_of
 from paddle_ext.models.layers.walk import join, layer_at, named_layers
 from paddle_ext.models.lora.peft_config import by_layer, check_options
 from paddle_ext.models.lora.state import (
@@ -108,17 +109,6 @@ def _joined(adapters: dict[str, Adapter], parts: Parts, path: Path) -> Adapter:
     return Adapter(np.concatenate(downs, 1), np.concatenate(ups), scaling)
 
 
-def _is_transposed_in_pytorch(model: Layer, name: str, array: Array) -> bool:
-    """Whether PyTorch holds the model's tensor transposed."""
-    owner, _, key = name.rpartition(".")
-    layer = layer_at(model, owner)
-    if key != "weight" or array.ndim != 2:
-        return False
-    if kind_of(layer) in (Kind.LINEAR, Kind.ADAPTED):
-        return not is_transposed(layer)
-    return any(each.is_transposed_in_pytorch(model, owner) for each in INTEGRATIONS)
-
-
 def _read_tensors(
     model: Layer, file: Checkpoint, config: dict[str, Any], keys: list[str], fused: dict[str, Parts]
 ) -> Tuning:
@@ -134,7 +124,7 @@ def _read_tensors(
         if is_frozen and name not in state and (layer := layer_at(model, home)) is not None:
             _check_frozen_weight(layer, array, whole, file.path)
             continue
-        if _is_transposed_in_pytorch(model, name, array):
+        if is_transposed_in_pytorch(model, name, array):
             if config.get("fan_in_fan_out") and array.shape[0] == array.shape[1]:
                 raise ValueError(
                     f"{whole} in {file.path} is square, and with fan_in_fan_out it may lie either "
@@ -193,7 +183,7 @@ def _modules_to_save(model: Layer, tuning: Tuning, fused: dict[str, Parts]) -> d
             )
         for key, tensor in layer.state_dict().items():
             whole = to_array(tensor)
-            turn = _is_transposed_in_pytorch(model, join(owner, key), whole)
+            turn = is_transposed_in_pytorch(model, join(owner, key), whole)
             for part, columns in fused.get(owner, {owner: None}).items():
                 array = whole if columns is None else whole[..., columns]
                 arrays[join(part, _TORCH_NAMES.get(key, key))] = array.T if turn else array
@@ -215,7 +205,8 @@ def _with_exceptions(key: str, patterns: str, values: dict[str, Any]) -> dict[st
     return {key: usual, patterns: others}
 
 
-def write(model: Layer, tuning: Tuning, folder: Path) -> None:
+def files(model: Layer, tuning: Tuning) -> dict[str, Any]:
+    """The config and the weights, by their files' names."""
     if "" in tuning.adapters:
         raise ValueError("model is itself the adapted layer; for PEFT it must contain that layer")
     fused = fused_layers(model)
@@ -241,4 +232,9 @@ def write(model: Layer, tuning: Tuning, folder: Path) -> None:
     contents = Contents.of(
         {_PREFIX + n: a for n, a in arrays.items()}, {"format": "pt", KIND: _KIND}
     )
-    Folder(folder, _WEIGHTS, _KIND, {CONFIG: config}, True).write(contents)
+    return {CONFIG: config, _WEIGHTS: contents}
+
+
+def write(model: Layer, tuning: Tuning, folder: Path) -> None:
+    found = files(model, tuning)
+    Folder(folder, _WEIGHTS, _KIND, {CONFIG: found[CONFIG]}, True).write(found[_WEIGHTS])
