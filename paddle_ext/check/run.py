@@ -14,7 +14,7 @@ import numpy as np
 import paddle
 from tqdm import tqdm
 
-from paddle_ext import ops
+from paddle_ext import __version__, ops
 from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext._runtime.compat import builtins_work_on_gpu, has_gpu
 from paddle_ext._runtime.loading import native
@@ -24,6 +24,7 @@ from paddle_ext.check.cases import Case, cases_for
 from paddle_ext.check.families.base import Family, OpCall
 from paddle_ext.check.weights import checkpoint_weights, random_weights
 from paddle_ext.errors import SetupError
+from paddle_ext.library import build_info, local_gpu
 
 _TAKE_UNREAD_X = ("weight_only_linear_grad", "wintx_linear_grad")
 
@@ -65,15 +66,18 @@ class Tally:
     def passed(self) -> bool:
         return self.tolerances <= 1
 
-    def __str__(self) -> str:
-        rate = f"{self.flops / self.seconds / 1e12:8.3f}" if self.flops else ""
-        speed_up = (
+    @property
+    def speed_up(self) -> str:
+        return (
             f"{self.builtin_seconds / self.compared_seconds:.2f}" if self.compared_seconds else ""
         )
+
+    def __str__(self) -> str:
+        rate = f"{self.flops / self.seconds / 1e12:8.3f}" if self.flops else ""
         return (
             f"{self.calls:5} {self.error:8.1e} {'ok' if self.passed else 'FAIL':4} "
             f"{self.seconds * 1e3:9.3f} {self.bytes / self.seconds / 1e9:8.2f} "
-            f"{rate:8} {speed_up:>9}"
+            f"{rate:8} {self.speed_up:>9}"
         ).rstrip()
 
 
@@ -132,6 +136,26 @@ def _print(tallies: dict[str, Tally]) -> None:
             print(f"MISMATCH: {op} on {tally.worst} is {tally.tolerances:.3g} times its tolerance")
 
 
+def _print_for_a_bug_report(tallies: dict[str, Tally], device: str, where: str) -> None:
+    """It has no path in it, so that it can be published as it is."""
+    built = {key: value for key, value in build_info().items() if value and key != "path"}
+    if device == "gpu" and (gpu := local_gpu()):
+        where += f" (sm_{gpu.arch}, {gpu.sm_count} SMs, {gpu.shared_bytes >> 10} KiB shared)"
+    lines = {
+        "Versions": [
+            f"paddle_ext {__version__}",
+            *(f"{key} {value}" for key, value in built.items()),
+        ],
+        "Device": [where],
+        "Right": [op for op, tally in tallies.items() if tally.passed],
+        "Wrong": [op for op, tally in tallies.items() if not tally.passed],
+        "Speed-up over Paddle": [f"{op} {t.speed_up}" for op, t in tallies.items() if t.speed_up],
+    }
+    print("For a bug report, copy these lines:")
+    for label, items in lines.items():
+        print(f"{label}: {', '.join(items) or 'none'}")
+
+
 def run_checks(path: Path | None, device: str | None) -> bool:
     """Returns whether every result was right."""
     device = _choose_device(device)
@@ -150,4 +174,5 @@ def run_checks(path: Path | None, device: str | None) -> bool:
     where = paddle.device.cuda.get_device_name() if device == "gpu" else "the CPU"
     print(f"Paddle {paddle.__version__} on {where}, with {path or 'random weights'}")
     _print(tallies)
+    _print_for_a_bug_report(tallies, device, where)
     return all(tally.passed for tally in tallies.values())

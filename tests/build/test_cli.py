@@ -47,7 +47,12 @@ def test_a_mismatch_fails(checkpoint, monkeypatch, capsys):
     right = ops.linear_v2
     monkeypatch.setattr(ops, "linear_v2", lambda x, weight, bias: right(x, weight))
     assert main(["check", "--weights", str(checkpoint)]) == 1
-    assert "MISMATCH: linear_v2 on fc.weight" in capsys.readouterr().out
+    table, _, report = capsys.readouterr().out.partition("For a bug report")
+    assert "MISMATCH: linear_v2 on fc.weight" in table
+    rows = rows_of(report)
+    assert rows["Wrong:"] == "Wrong: linear_v2" and "layer_norm_grad" in rows["Right:"]
+    assert f"paddle_ext {paddle_ext.__version__}, paddle " in rows["Versions:"]
+    assert "/" not in report
 
 
 def test_bad_checkpoints(checkpoint, capsys):
