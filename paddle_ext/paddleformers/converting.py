@@ -17,14 +17,12 @@ from paddle_ext.models.io.packed_layers import packed_layers
 from paddle_ext.models.io.writing import Contents, check_file, refuse_to_replace, write_file
 from paddle_ext.models.layers.kinds import ROUTERS
 from paddle_ext.models.layers.patterns import matches, singles_out
-from paddle_ext.models.quantization import quantize
 from paddle_ext.models.quantization.converting import converted
 from paddle_ext.models.serving.unfusing import narrowed
 from paddle_ext.paddleformers import saving
-from paddle_ext.paddleformers.building import without_cache
 from paddle_ext.paddleformers.corrections import GENERATION_CONFIG
 from paddle_ext.paddleformers.folders import tokenizer_files
-from paddle_ext.paddleformers.loading import from_pretrained
+from paddle_ext.paddleformers.loading import Choice, load
 from paddle_ext.paddleformers.texts import token_windows
 
 WINDOWS, WINDOW_SIZE = 64, 256
@@ -71,15 +69,15 @@ def _calibrated(
     window_size: int = WINDOW_SIZE,
     algo: str = INT8.algo,
     group_size: int = -1,
-    **options: Any,
+    zero_point: bool = False,
+    **patterns: Any,
 ) -> Contents:
-    QuantConfig(algo, group_size, options.get("zero_point", False))
+    choice = Choice(QuantConfig(algo, group_size, zero_point), **patterns)
     if packed_layers(file):
         raise ValueError(f"{file.path} is already quantized; --calibration needs float weights")
     batches = calibration_batches(file.path.parent, calibration, windows, window_size)
-    model = from_pretrained(file.path.parent)
-    with without_cache(model):
-        print(quantize(model, algo, group_size, calibration=batches, **options))
+    model, report = load(file.path.parent, [choice], batches)
+    print(report)
     contents = saving.weights_of(model, _narrowed(model, {s.dtype for s in file.specs.values()}))
     print(f"{sum(spec.nbytes for spec in contents.specs.values()) / 2**20:.2f} MiB in all")
     return contents

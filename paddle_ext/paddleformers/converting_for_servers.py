@@ -5,25 +5,19 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from paddle.nn import Layer
-
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.formats import INT2, INT4, INT8, QuantConfig
 from paddle_ext.models.io.writing import refuse_to_replace
 from paddle_ext.models.layers.kinds import Kind
 from paddle_ext.models.layers.patterns import Patterns, matches, named_by
 from paddle_ext.models.layers.walk import layers_of_kind
-from paddle_ext.models.quantization import quantize
 from paddle_ext.models.serving import compressed_tensors, fastdeploy
 from paddle_ext.paddleformers import serving
-from paddle_ext.paddleformers.building import Blueprint, require_paddleformers, without_cache
+from paddle_ext.paddleformers.building import Blueprint, require_paddleformers
 from paddle_ext.paddleformers.converting import WINDOW_SIZE, WINDOWS, calibration_batches
-from paddle_ext.paddleformers.loading import from_pretrained
+from paddle_ext.paddleformers.loading import Choice, load
 from paddle_ext.paddleformers.saving import save_pretrained
 from paddle_ext.paddleformers.sources import open_source
-
-Steps = list[dict[str, Any]]
-"""The options of several calls of `quantize`, each for other layers."""
 
 
 def _two_bit_layers(layers: list[str], include: Patterns, exclude: Patterns) -> list[str]:
@@ -40,7 +34,7 @@ def _two_bit_layers(layers: list[str], include: Patterns, exclude: Patterns) -> 
 
 def _for_fastdeploy(
     config: Any, quant_config: QuantConfig, include: Patterns = "*", exclude: Patterns = ()
-) -> Steps:
+) -> list[Choice]:
     """The patterns choose the layers whose experts are int2. The others' are int4."""
     fastdeploy.check_layer("--algo", quant_config, is_expert=True)
     algo, count = quant_config.algo, config.num_hidden_layers
@@ -55,8 +49,8 @@ def _for_fastdeploy(
     else:
         by_algo = {algo: layers}
     experts = {algo: [f"{name}.mlp.experts.*" for name in each] for algo, each in by_algo.items()}
-    steps: Steps = [{"algo": algo, "include": each} for algo, each in experts.items() if each]
-    return [*steps, {"algo": INT8.algo, "exclude": ["experts.*"] if layers else []}]
+    choices = [Choice(QuantConfig(algo), each) for algo, each in experts.items() if each]
+    return [Choice(QuantConfig(INT8.algo), "*", ["experts.*"] if layers else []), *choices]
 
 
 def _stored_dtype(file: Checkpoint) -> str | None:
@@ -64,18 +58,6 @@ def _stored_dtype(file: Checkpoint) -> str | None:
     others = (s for name, s in file.specs.items() if not matches(name, ["gate.*", "moe_statics.*"]))
     found = {spec.dtype for spec in others if spec.is_float}
     return found.pop() if len(found) == 1 else None
-
-
-def _quantized(folder: Path, dtype: str | None, steps: Steps, batches: list[Any] | None) -> Layer:
-    """Without calibration, the first step's layers are never all in float at once."""
-    if batches is None:
-        model = from_pretrained(folder, dtype=dtype, **(steps.pop(0) if steps else {}))
-    else:
-        model, steps = from_pretrained(folder), steps[::-1]  # Experts make up for the others.
-    with without_cache(model):
-        for step in steps:
-            quantize(model, calibration=batches, **step)
-    return model
 
 
 def quantize_for_server(
@@ -104,16 +86,20 @@ def quantize_for_server(
     }
     if opened.layers and (given := [*fields, *options, *(["calibration"] if calibration else [])]):
         raise ValueError(f"{given[0]} is given; it must not be, as {folder} is already quantized")
-    quant_config, steps = QuantConfig(**fields), []
+    quant_config, choices = QuantConfig(**fields), []
     if not opened.layers and format == fastdeploy.NAME:
-        steps = _for_fastdeploy(config, quant_config, **options)
+        choices = _for_fastdeploy(config, quant_config, **options)
     elif not opened.layers:
         compressed_tensors.check_layer("--algo", quant_config)
-        steps = [{"algo": quant_config.algo, **fields, **options}]
+        choices = [Choice(quant_config, **options)]
     batches = (
         calibration_batches(folder, calibration, windows, window_size) if calibration else None
     )
-    model = _quantized(folder, _stored_dtype(opened.file), steps, batches)
+    model, report = load(
+        folder, choices, batches, dtype=None if batches else _stored_dtype(opened.file)
+    )
+    if batches:
+        print(report)
     save_pretrained(model, target, format=format, ranks=ranks)
     size = sum(path.stat().st_size for path in target.rglob("*.safetensors")) / 2**20
     count = len(layers_of_kind(model, Kind.QUANTIZED))

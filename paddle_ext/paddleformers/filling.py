@@ -18,9 +18,11 @@ from paddle_ext.formats import QuantConfig
 from paddle_ext.models.layers import in_place
 from paddle_ext.models.layers.kinds import Kind, features_of, is_transposed, kind_of
 from paddle_ext.models.layers.patterns import Patterns, matches
-from paddle_ext.models.layers.report import warn
+from paddle_ext.models.layers.report import Report, warn
 from paddle_ext.models.layers.walk import distinct_tensors, layer_at
+from paddle_ext.models.quantization.streaming import calibrate_unloaded
 from paddle_ext.nn.quantized import quantize_weight
+from paddle_ext.paddleformers.building import without_cache
 from paddle_ext.paddleformers.fusing import Block, fuse
 from paddle_ext.paddleformers.pieces import Piece, find_pieces
 from paddle_ext.paddleformers.sources import Source
@@ -74,8 +76,12 @@ def fill(
     configs: Mapping[str, QuantConfig],
     ignore: Patterns,
     progress: bool,
-) -> None:
-    """`configs` has, by name, the layers that are quantized as they are read."""
+    batches: list[Any] | None = None,
+) -> Report:
+    """`configs` has, by name, the layers that are quantized as they are read.
+
+    With `batches`, they come last and are calibrated, and the report has their errors.
+    """
     if model.config.tie_word_embeddings:
         source.tie_head()
     pieces = find_pieces(model, source.shapes, source.file.path, source.is_converted)
@@ -83,7 +89,14 @@ def fill(
     tensors, dequantized = distinct_tensors(model), []
     # The largest come first, while the model takes the least memory.
     order = sorted(tensors, key=lambda name: -int(np.prod(tensors[name].shape)))
-    for name in tqdm(order, "loading", unit=" tensors", leave=False, disable=not progress):
+    later = {f"{name}.weight" for name in configs} if batches else set()
+    for name in tqdm(
+        [name for name in order if name not in later],
+        "loading",
+        unit=" tensors",
+        leave=False,
+        disable=not progress,
+    ):
         (owner, _, key), tensor = name.rpartition("."), tensors[name]
         layer: Any = layer_at(model, owner)
         is_packed = [piece.source in source.layers for piece in pieces[name]]
@@ -109,3 +122,12 @@ def fill(
             f"from_pretrained: the model cannot hold {len(dequantized)} of the file's quantized "
             f"weights packed, so they are in float; one is {dequantized[0]}"
         )
+
+    def read(name: str) -> Tensor:
+        tensor = tensors[key := f"{name}.weight"]
+        return to_tensor(_assembled(source, pieces[key], tensor), compat.place_of(tensor))
+
+    if not (batches and configs):
+        return Report({name: str(config) for name, config in configs.items()})
+    with without_cache(model):
+        return calibrate_unloaded(model, configs, read, batches, progress)

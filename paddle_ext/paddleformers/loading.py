@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from paddle.nn import Layer
 
@@ -25,12 +26,22 @@ from paddle_ext.models.lora import freezing, load_lora
 from paddle_ext.models.lora.state import read_pair, unadaptable_reason
 from paddle_ext.models.patching import patch
 from paddle_ext.models.quantization import load_quantized, quantize
+from paddle_ext.models.quantization.forwards import listed_batches
 from paddle_ext.models.serving import compressed_tensors
 from paddle_ext.paddleformers.building import Blueprint, require_paddleformers, without_cache
 from paddle_ext.paddleformers.compat.modeling import ATTENTION
+from paddle_ext.paddleformers.configs import FAMILIES
 from paddle_ext.paddleformers.filling import fill
 from paddle_ext.paddleformers.folders import ADAPTER
 from paddle_ext.paddleformers.sources import HEAD, Source, open_source
+
+
+class Choice(NamedTuple):
+    """A format, and the layers that get it."""
+
+    config: QuantConfig
+    include: Patterns = "*"
+    exclude: Patterns = ()
 
 
 def layers_to_quantize(model: Layer, include: Patterns = "*", exclude: Patterns = ()) -> list[str]:
@@ -79,6 +90,67 @@ def left_out_on_request(model: Layer, source: Source, settings: dict[str, Any]) 
     return [*later, *([HEAD] if has_no_head else [])]
 
 
+def _quantize_in_memory(
+    model: Layer, choices: Sequence[Choice], batches: list[Any] | None, progress: bool
+) -> Report:
+    whole = Report()
+    for config, include, exclude in choices:
+        options: dict[str, Any] = {"include": include, "exclude": exclude, "progress": progress}
+        options |= {"zero_point": config.zero_point, "calibration": batches}
+        with without_cache(model):
+            report = quantize(model, config.algo, config.group_size, **options)
+        whole.replaced |= report.replaced
+        whole.errors |= report.errors
+        whole.notes |= report.notes
+    return whole
+
+
+def load(
+    folder: Path,
+    choices: Sequence[Choice],
+    calibration: Iterable[Any] | None = None,
+    settings: dict[str, Any] | None = None,
+    *,
+    dtype: Any = None,
+    model_class: Any = None,
+    progress: bool = True,
+    attn_implementation: str | None = None,
+    ignore: Patterns = (),
+) -> tuple[Layer, Report]:
+    """`from_pretrained`, with any number of formats, and a report of what has been quantized."""
+    source, settings = open_source(folder, model_class is None), settings or {}
+    if choices and source.layers:
+        raise ValueError(
+            f"algo is {choices[0].config.algo!r}; it must be None, as {folder} is already quantized"
+        )
+    batches = None if calibration is None else listed_batches(calibration)
+    model = Blueprint(folder, source, model_class, dtype, settings).build(attn_implementation)
+    ignore = [*listed(ignore), *left_out_on_request(model, source, settings)]
+    if source.is_converted and model.config.tensor_model_parallel_size > 1:
+        raise ValueError(
+            f"{folder} has fused layers that were made for one rank; tensor parallelism needs a "
+            "checkpoint with Hugging Face's layers"
+        )
+    has_adapters = "adapters" in source.file.metadata
+    # A model that we do not know may read a weight without calling its layer.
+    in_memory = has_adapters or (batches and model.config.model_type not in FAMILIES)
+    configs = {
+        name: config
+        for config, *patterns in (() if in_memory else choices)
+        for name in layers_to_quantize(model, *patterns)
+    }
+    patch(model)
+    if has_adapters:
+        _load_with_adapters(model, source.file, ignore)
+    else:
+        report = fill(model, source, configs, ignore, progress, batches)
+    if in_memory:
+        report = _quantize_in_memory(model, choices, batches, progress)
+    if source.file.metadata.get(KIND) == compressed_tensors.NAME and (folder / ADAPTER).is_dir():
+        load_lora(model, folder / ADAPTER)
+    return model, report
+
+
 def from_pretrained(
     name_or_folder: PathLike,
     algo: str | None = None,
@@ -101,51 +173,30 @@ def from_pretrained(
 
     The folder, or the hub's model, holds float weights, GPTQ, AWQ or compressed-tensors, or what
     `save_pretrained` or the `quantize` command wrote. The options up to `grad_precision` are those
-    of `quantize`; `calibration` needs the whole float model in memory. `dtype` is by default the
-    config's on a GPU, and float32 on the CPU. `model_class` is by default `AutoModelForCausalLM`.
+    of `quantize`. `dtype` is by default the config's on a GPU, and float32 on the CPU.
+    `model_class` is by default `AutoModelForCausalLM`.
     `revision` is a branch, tag or commit on the hub. `attn_implementation` is "eager", "sdpa" or
     "flashmask", and by default the fastest that works on this device. `ignore` has patterns for
     tensors that the model may lack. Any other option sets that attribute of the config.
     """
+    choices = []
     if algo is not None:
-        quant_config = QuantConfig(algo, group_size, zero_point)
-        quant_config.format.check_grad_precision(grad_precision)
+        choices = [Choice(QuantConfig(algo, group_size, zero_point), include, exclude)]
+        choices[0].config.format.check_grad_precision(grad_precision)
     elif group_size != -1 or zero_point or calibration is not None or include != "*" or exclude:
         raise ValueError(
             "algo is None; group_size, zero_point, calibration, include and exclude need one"
         )
+    options: dict[str, Any] = {
+        "dtype": dtype,
+        "model_class": model_class,
+        "progress": progress,
+        "ignore": ignore,
+    }
+    options["attn_implementation"] = config.pop(ATTENTION, attn_implementation)
     require_paddleformers()
-    folder = local_path(name_or_folder, revision)
-    source = open_source(folder, model_class is None)
-    file, has_adapters = source.file, "adapters" in source.file.metadata
-    if algo is not None and source.layers:
-        raise ValueError(f"algo is {algo!r}; it must be None, as {folder} is already quantized")
-
-    attn_implementation = config.pop(ATTENTION, attn_implementation)
-    model = Blueprint(folder, source, model_class, dtype, config).build(attn_implementation)
-    ignore = [*listed(ignore), *left_out_on_request(model, source, config)]
+    model, _ = load(local_path(name_or_folder, revision), choices, calibration, config, **options)
     model.config.name_or_path = name_or_folder
-    if source.is_converted and model.config.tensor_model_parallel_size > 1:
-        raise ValueError(
-            f"{folder} has fused layers that were made for one rank; tensor parallelism needs a "
-            "checkpoint with Hugging Face's layers"
-        )
-    is_deferred, configs = has_adapters or calibration is not None, {}
-    if algo is not None and not is_deferred:
-        configs = dict.fromkeys(layers_to_quantize(model, include, exclude), quant_config)
-    patch(model)
-    if has_adapters:
-        _load_with_adapters(model, file, ignore)
-    else:
-        fill(model, source, configs, ignore, progress)
-    if algo is not None and is_deferred:
-        options: dict[str, Any] = {"include": include, "exclude": exclude, "progress": progress}
-        with without_cache(model):
-            quantize(
-                model, algo, group_size, calibration=calibration, zero_point=zero_point, **options
-            )
-    if file.metadata.get(KIND) == compressed_tensors.NAME and (folder / ADAPTER).is_dir():
-        load_lora(model, folder / ADAPTER)
     for layer in layers_of_kind(model, Kind.QUANTIZED).values():
         layer.quant_config.format.check_grad_precision(grad_precision)
         layer.grad_precision = grad_precision

@@ -67,10 +67,12 @@ def _schemes(layers: dict[str, Part]) -> dict[str, _Scheme]:
         for name, kind in kinds.items()
         if kind.has_zero_point or (layers[name].scales() < 0).any()
     }
+    # Where a layer's last group of 128 is half full, each of its groups becomes two.
+    halved = {n for n, kind in kinds.items() if layers[n].spec.in_features % abs(kind.group_size)}
+    halved |= set(filter(_EXPERT.match, layers)) if any(map(_EXPERT.match, halved)) else set()
     schemes = {}
     for name, kind in kinds.items():
-        size = kind.group_size  # Where the last group of 128 is half full, each becomes two.
-        size = None if size < 0 else CHUNK if layers[name].spec.in_features % size else size
+        size = None if kind.group_size < 0 else CHUNK if name in halved else kind.group_size
         schemes[name] = _Scheme(kind.bits, size, (kind.bits, kind.group_size) not in asymmetric)
     return schemes
 

@@ -167,11 +167,15 @@ def test_calibration_makes_the_negative_scales_that_become_zero_points(saved):
     assert str(folder) not in json.dumps(config)
 
 
-def test_a_last_group_that_is_half_full_gives_groups_of_64(folders, tmp_path):
-    model = from_pretrained(folders["ernie4_5_moe"], INT4, 128)
+def test_a_last_group_that_is_half_full_gives_groups_of_64(tmp_path):
+    model = from_pretrained(
+        write("ernie4_5_moe", tmp_path / "in", moe_intermediate_size=192), INT4, 128
+    )
     with pytest.warns(UserWarning, match="has no tokenizer"):
-        again = from_pretrained(save(model, tmp_path))
-    assert again.model.layers[1].mlp.experts[0].down_proj.group_size == 64
+        again = from_pretrained(save(model, tmp_path / "out"))
+    mlp = again.model.layers[1].mlp
+    for each, sizes in [(mlp.experts[0], (64, 64)), (mlp.shared_experts, (128, 64))]:
+        assert (each.up_gate_proj.group_size, each.down_proj.group_size) == sizes
     np.testing.assert_array_equal(logits(again), logits(model))
 
 

@@ -1,6 +1,7 @@
 """Loading and saving, against loading in float and then calling our tools."""
 
 import shutil
+import weakref
 
 import numpy as np
 import paddle
@@ -14,7 +15,9 @@ from support.tiny_models import CONFIGS, IDS, assert_same_state, logits, theirs,
 from paddle_ext import merge_lora, nn
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.cli import main
-from paddle_ext.paddleformers import from_pretrained, save_pretrained
+from paddle_ext.models.layers.kinds import Kind
+from paddle_ext.models.layers.walk import layers_of_kind
+from paddle_ext.paddleformers import filling, from_pretrained, save_pretrained
 
 pytestmark = pytest.mark.filterwarnings("error:(from_pretrained|patch|quantize)")
 INT4 = ("weight_only_int4", 64)
@@ -45,6 +48,26 @@ def test_calibration_brings_the_logits_closer(folders, name, include):
         for batches in (None, [paddle.to_tensor(IDS)])
     )
     assert (calibrated - exact).norm() < 0.8 * (rounded - exact).norm()
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_calibration_holds_one_float_weight_at_a_time(folders, name, monkeypatch):
+    batches, twin = (
+        [paddle.to_tensor(IDS), paddle.to_tensor(IDS[::-1, ::-1].copy())],
+        from_pretrained(folders[name]),
+    )
+    twin.config.use_cache = False
+    quantize(twin, *INT4, calibration=batches)
+    read, alive, to_tensor = [], [], filling.to_tensor
+
+    def watched(*args):
+        alive.append(sum(each() is not None for each in read))
+        read.append(weakref.ref(tensor := to_tensor(*args)))
+        return tensor
+
+    monkeypatch.setattr(filling, "to_tensor", watched)
+    assert_same_state(from_pretrained(folders[name], *INT4, calibration=batches), twin)
+    assert max(alive) == 1 and len(read) <= 2 * len(layers_of_kind(twin, Kind.QUANTIZED))
 
 
 def test_a_layer_that_cannot_be_packed_is_named(folders):
