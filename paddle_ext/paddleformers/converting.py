@@ -21,7 +21,7 @@ from paddle_ext.models.quantization.converting import converted
 from paddle_ext.models.serving.unfusing import narrowed
 from paddle_ext.paddleformers import saving
 from paddle_ext.paddleformers.corrections import GENERATION_CONFIG
-from paddle_ext.paddleformers.folders import tokenizer_files
+from paddle_ext.paddleformers.folders import adapter_beside, tokenizer_files
 from paddle_ext.paddleformers.loading import Choice, load
 from paddle_ext.paddleformers.texts import token_windows
 
@@ -94,6 +94,11 @@ def quantize_to_folder(source: Path, target: Path, **options: Any) -> None:
     """`options` are those of `calibrate_checkpoint` or of `quantize_checkpoint`."""
     folder = saving.model_folder(target, _companions(file := Checkpoint(source)), True)
     refuse_to_replace(file, folder.weights)
+    if adapter := adapter_beside(file):
+        raise ValueError(
+            f"{source} has adapters in {adapter}, which the command would leave out; "
+            "load it with from_pretrained, and call save_pretrained"
+        )
     if "calibration" in options:
         folder.write(_calibrated(file, **options))
     else:

@@ -27,7 +27,7 @@ def _two_bit_layers(layers: list[str], include: Patterns, exclude: Patterns) -> 
     if not chosen or chosen != set(layers[-len(chosen) :]):
         raise ValueError(
             f"--include and --exclude choose {sorted(chosen)} for int2; "
-            f"{fastdeploy.NAME} needs all the layers from some one to the last"
+            f"{fastdeploy.NAME} needs consecutive layers that end with the last"
         )
     return layers[-len(chosen) :]
 

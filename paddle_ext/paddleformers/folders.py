@@ -10,7 +10,10 @@ from typing import Any
 from paddle.nn import Layer
 
 from paddle_ext._runtime.dispatch import dtype_name
+from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.models.io.folders import foreign_weights
+from paddle_ext.models.io.writing import KIND
+from paddle_ext.models.serving import compressed_tensors
 from paddle_ext.paddleformers.corrections import generation_config_of
 
 ADAPTER = "adapter"
@@ -19,6 +22,12 @@ ADAPTER = "adapter"
 _TOKENIZER = ["tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*"]
 _TOKENIZER += ["merges.txt", "chat_template.*", "*.tiktoken"]
 _OTHER_CHECKPOINTS = ["*.safetensors.index.json", "model_state*.pdparams", "pytorch_model*.bin"]
+
+
+def adapter_beside(file: Checkpoint) -> Path | None:
+    folder = file.path.with_name(ADAPTER)
+    is_ours = file.metadata.get(KIND) == compressed_tensors.NAME
+    return folder if is_ours and folder.is_dir() else None
 
 
 def tokenizer_files(folder: Path | None) -> dict[str, bytes]:

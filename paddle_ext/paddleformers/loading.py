@@ -15,7 +15,6 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.formats import QuantConfig
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.hub import local_path
-from paddle_ext.models.io.writing import KIND
 from paddle_ext.models.layers import in_place, originals
 from paddle_ext.models.layers.kinds import ROUTERS, Kind, kind_of
 from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, listed, matches
@@ -27,12 +26,11 @@ from paddle_ext.models.lora.state import read_pair, unadaptable_reason
 from paddle_ext.models.patching import patch
 from paddle_ext.models.quantization import load_quantized, quantize
 from paddle_ext.models.quantization.forwards import listed_batches
-from paddle_ext.models.serving import compressed_tensors
 from paddle_ext.paddleformers.building import Blueprint, require_paddleformers, without_cache
 from paddle_ext.paddleformers.compat.modeling import ATTENTION
 from paddle_ext.paddleformers.configs import FAMILIES
 from paddle_ext.paddleformers.filling import fill
-from paddle_ext.paddleformers.folders import ADAPTER
+from paddle_ext.paddleformers.folders import adapter_beside
 from paddle_ext.paddleformers.sources import HEAD, Source, open_source
 
 
@@ -146,8 +144,8 @@ def load(
         report = fill(model, source, configs, ignore, progress, batches)
     if in_memory:
         report = _quantize_in_memory(model, choices, batches, progress)
-    if source.file.metadata.get(KIND) == compressed_tensors.NAME and (folder / ADAPTER).is_dir():
-        load_lora(model, folder / ADAPTER)
+    if adapter := adapter_beside(source.file):
+        load_lora(model, adapter)
     return model, report
 
 
@@ -174,10 +172,10 @@ def from_pretrained(
     The folder, or the hub's model, holds float weights, GPTQ, AWQ or compressed-tensors, or what
     `save_pretrained` or the `quantize` command wrote. The options up to `grad_precision` are those
     of `quantize`. `dtype` is by default the config's on a GPU, and float32 on the CPU.
-    `model_class` is by default `AutoModelForCausalLM`.
-    `revision` is a branch, tag or commit on the hub. `attn_implementation` is "eager", "sdpa" or
-    "flashmask", and by default the fastest that works on this device. `ignore` has patterns for
-    tensors that the model may lack. Any other option sets that attribute of the config.
+    `model_class` is by default `AutoModelForCausalLM`. `revision` is a branch, tag or commit on the
+    hub. `attn_implementation` is "eager", "sdpa" or "flashmask", and by default the fastest that
+    works on this device. `ignore` has patterns for tensors that the model may lack. Any other
+    option sets that attribute of the config.
     """
     choices = []
     if algo is not None:

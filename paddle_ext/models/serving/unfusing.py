@@ -18,6 +18,8 @@ from paddle_ext.models.layers.walk import join, layer_at
 from paddle_ext.models.lora.state import plain_state
 from paddle_ext.nn.quantized import stored_weight
 
+_KEYS = ("weight", "bias", "e_score_correction_bias")
+
 
 class Part(NamedTuple):
     """Some columns of a quantized layer."""
@@ -66,6 +68,11 @@ def unfuse(model: Layer, config: dict[str, Any]) -> Unfused:
             parts = fused.get(owner, {owner: np.arange(base.out_features)})
             found.layers.update({part: Part(base, columns) for part, columns in parts.items()})
             continue
+        if key not in _KEYS:
+            raise ValueError(
+                f"the model has the tensor {name}, which a server would pass over; its adapters "
+                "and quantized layers must be paddle_ext's, as from load_lora and quantize"
+            )
         whole = to_array(tensor)
         is_turned = is_transposed_in_pytorch(model, name, whole)
         for part, columns in fused.get(owner, {owner: None}).items():

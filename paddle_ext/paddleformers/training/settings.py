@@ -11,6 +11,7 @@ from paddle_ext.formats import INT4, INT8
 from paddle_ext.models.io.hub import local_path
 from paddle_ext.paddleformers import configs
 from paddle_ext.paddleformers.compat.modeling import ATTENTION
+from paddle_ext.paddleformers.folders import adapter_beside
 from paddle_ext.paddleformers.sources import Source, open_source
 from paddle_ext.paddleformers.trials import has_gpu
 
@@ -98,7 +99,7 @@ class Run:
             self.settings.get("convert_from_hf", True) or source.is_converted or source.layers
         ):
             self.left.append("convert_from_hf: False")
-        if "adapters" in source.file.metadata:
+        if "adapters" in source.file.metadata or adapter_beside(source.file):
             raise ValueError(
                 f"{folder} has adapters; model_name_or_path must be a model without any. To train "
                 "them further, give lora_path what save_lora(..., format='paddleformers') writes"

@@ -200,6 +200,8 @@ def test_the_command_converts_a_folder_of_ours_with_its_adapters(tmp_path, capsy
     assert "is already quantized" in capsys.readouterr().err
     assert main([*command, "--format", FORMAT]) == 0
     np.testing.assert_array_equal(logits(from_pretrained(tmp_path / "out")), logits(model))
+    assert main(["quantize", str(tmp_path / "out"), str(tmp_path / "back"), "--folder"]) == 2
+    assert "which the command would leave out" in capsys.readouterr().err
 
 
 def test_a_second_save_drops_the_adapter_and_keeps_the_users_tokenizer(tmp_path):
@@ -212,6 +214,13 @@ def test_a_second_save_drops_the_adapter_and_keeps_the_users_tokenizer(tmp_path)
     assert (out / "tokenizer.json").read_text() == "Mine"
 
 
+def with_their_adapters(source):
+    from paddleformers.peft import LoRAConfig, LoRAModel
+
+    config = LoRAConfig(target_modules=[".*q_proj"], r=4, dtype="float32")
+    return LoRAModel(from_pretrained(source, INT4), config).model
+
+
 def in_act_order(source):
     publish(source, source.parent, "gptq", lambda k: np.random.default_rng(0).permutation(k))
     return from_pretrained(source.parent / "gptq")
@@ -222,6 +231,7 @@ def in_act_order(source):
     [
         (from_pretrained, "has no quantized layer"),
         (lambda source: from_pretrained(source, "weight_only_int2"), r"q_proj is weight_only_int2"),
+        (with_their_adapters, r"q_proj\.lora_A, which a server would pass over"),
         (in_act_order, r"q_proj is in act-order"),
     ],
 )

@@ -128,7 +128,7 @@ def test_what_the_server_cannot_take_is_refused(source, tmp_path, load, ranks, m
         ("ernie4_5", ["--algo", INT4], "the model has no experts"),
         ("ernie4_5_moe", ["--ranks=2"], "moe_intermediate_size is 64, and ranks is 2"),
         ("ernie4_5_moe", ["--algo", INT4, "--group-size=64"], "one scale a channel"),
-        ("ernie4_5_moe", ["--algo", INT2, "--exclude=layers.1"], "from some one to the last"),
+        ("ernie4_5_moe", ["--algo", INT2, "--exclude=layers.1"], "that end with the last"),
     ],
 )
 def test_the_command_refuses_before_it_loads(
