@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import pytest
+from support import skip_without
 from support.fastdeploy_loader import Server
 from support.models import adapt, assert_near
 from support.tiny_models import IDS, VOCABULARY, logits, write, write_tokenizer
@@ -18,6 +19,7 @@ WIDE = {"num_hidden_layers": 3, "moe_intermediate_size": 256, "head_dim": 64, "r
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
+    skip_without("paddleformers")
     return write_tokenizer(write("ernie4_5_moe", tmp_path_factory.mktemp("moe") / "in", **WIDE))
 
 
