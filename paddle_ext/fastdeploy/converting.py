@@ -12,13 +12,13 @@ from tqdm import tqdm
 
 from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, PathLike, Spec
-from paddle_ext.fastdeploy.experts import SHUFFLED, key_of, shuffled_prefixes
+from paddle_ext.fastdeploy.experts import SHUFFLED, shuffled_prefixes
 from paddle_ext.formats import INT2, half_for
 from paddle_ext.formats.base import CHUNK
 from paddle_ext.formats.experts import LAYERS, encode_experts, expert_format
 from paddle_ext.models.io import layouts
 from paddle_ext.models.io.writing import KIND, Contents, refuse_to_replace, write_file
-from paddle_ext.models.layers.patterns import Patterns, named_by
+from paddle_ext.models.layers.patterns import Patterns, choose
 
 _EXPERT_LAYER = re.compile(r"(.*\.experts)\.(\d+)\.(up_gate|gate|up|down)_proj")
 
@@ -29,8 +29,7 @@ def _find_experts(file: Checkpoint, include: Patterns, exclude: Patterns) -> dic
     for match in filter(None, map(_EXPERT_LAYER.fullmatch, layouts.matrices(file))):
         groups[match[1]][f"{match[1]}.{match[2]}"].add(match[3])
     names = {name: [name, name.removesuffix(".experts")] for name in groups}
-    chosen = named_by("quantize", "include", names, include, "layer of experts")
-    chosen -= named_by("quantize", "exclude", names, exclude, "layer of experts")
+    chosen = choose("quantize", names, include, exclude, "layer of experts")
     if not chosen:
         raise ValueError(
             f"{file.path} has no float tensor named *.experts.<number>.down_proj.weight that the "
@@ -91,7 +90,7 @@ def quantize_experts(
         half = halves[expert] = half_for(file.spec(f"{layers[-1]}.weight").dtype)
         for layer, (k, n) in zip(LAYERS, [(hidden, 2 * inner), (inner, hidden)], strict=True):
             for tensor, spec in kind.layout(k, n, half).items():
-                specs[key_of(kind, f"{expert}.{layer}", tensor)] = Spec(*spec)
+                specs[kind.checkpoint_key(f"{expert}.{layer}", tensor)] = Spec(*spec)
 
     def convert(expert: str) -> Iterator[tuple[str, Array]]:
         weights = [file.read(f"{name}.weight").astype(halves[expert]) for name in experts[expert]]
@@ -103,7 +102,7 @@ def quantize_experts(
             raise ValueError(f"{expert} in {file.path}: {error}") from None
         for layer, weight in zip(LAYERS, encoded[:2], strict=True):
             for tensor, stack in weight._asdict().items():
-                yield key_of(kind, f"{expert}.{layer}", tensor), to_array(stack)[0]
+                yield kind.checkpoint_key(f"{expert}.{layer}", tensor), to_array(stack)[0]
 
     def arrays() -> Iterator[tuple[str, Array]]:
         for expert in tqdm(experts, "quantizing", unit=" experts", leave=False, disable=None):

@@ -33,10 +33,6 @@ def _folder_of_rank(path: Path, rank: int, world_size: int) -> Path | None:
     return path / f"rank{rank}"
 
 
-def key_of(kind: Format, layer: str, tensor: str) -> str:
-    return f"{layer}.{kind.checkpoint_names.get(tensor, tensor)}"
-
-
 def _recognize(file: Checkpoint, up_gate: str) -> tuple[Format, int, int]:
     """The format, H and I, by one expert's first layer. Only int2's bytes are unsigned."""
     name = f"{up_gate}.quant_weight"
@@ -60,7 +56,7 @@ def _recognize(file: Checkpoint, up_gate: str) -> tuple[Format, int, int]:
 def _read(file: Checkpoint, kind: Format, layer: str, k: int, n: int, half: str) -> Weight:
     tensors = {}
     for tensor, (shape, dtype) in kind.layout(k, n, half).items():
-        name = key_of(kind, layer, tensor)
+        name = kind.checkpoint_key(layer, tensor)
         if (found := file.spec(name)) != Spec(shape, dtype):
             raise ValueError(
                 f"{name} in {file.path} is {found.dtype} {found.shape}; it must be {dtype} {shape}"
@@ -91,7 +87,7 @@ def load_experts(
     if not isinstance(shuffled, bool) and (kind is INT2 or shuffled is not None):
         raise TypeError(f"load_experts: shuffled is {shuffled!r}; it must be True or False")
     shuffled = bool(shuffled) and kind is INT2
-    half = half_for(file.spec(key_of(kind, first, kind.scale)).dtype)
+    half = half_for(file.spec(kind.checkpoint_key(first, kind.scale)).dtype)
 
     def read(expert: int) -> Experts:
         up_gate, down = (f"{prefix}.experts.{expert}.{layer}" for layer in LAYERS)

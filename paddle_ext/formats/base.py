@@ -48,6 +48,10 @@ class Format(ABC):
     def padded_sizes(self, k: int, n: int) -> tuple[int, int]:
         return k + -k % self.multiples[0], n + -n % self.multiples[1]
 
+    def checkpoint_key(self, layer: str, tensor: str) -> str:
+        """In FastDeploy's checkpoints."""
+        return f"{layer}.{self.checkpoint_names.get(tensor, tensor)}"
+
     def check_grad_precision(self, precision: str | None) -> None:
         if precision is not None:
             raise ValueError(f"grad_precision is {precision!r}; it must be None for {self.algo}")

@@ -9,7 +9,7 @@ from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.formats import INT2, INT4, INT8, QuantConfig
 from paddle_ext.models.io.writing import refuse_to_replace
 from paddle_ext.models.layers.kinds import Kind
-from paddle_ext.models.layers.patterns import Patterns, matches, named_by
+from paddle_ext.models.layers.patterns import Patterns, choose, matches
 from paddle_ext.models.layers.walk import layers_of_kind
 from paddle_ext.models.serving import compressed_tensors, fastdeploy
 from paddle_ext.paddleformers import serving
@@ -22,8 +22,7 @@ from paddle_ext.paddleformers.sources import open_source
 
 def _two_bit_layers(layers: list[str], include: Patterns, exclude: Patterns) -> list[str]:
     names = {name: [name, f"{name}.mlp"] for name in layers}
-    chosen = named_by("quantize", "include", names, include, "layer of experts")
-    chosen -= named_by("quantize", "exclude", names, exclude, "layer of experts")
+    chosen = choose("quantize", names, include, exclude, "layer of experts")
     if not chosen or chosen != set(layers[-len(chosen) :]):
         raise ValueError(
             f"--include and --exclude choose {sorted(chosen)} for int2; "

@@ -26,13 +26,12 @@ def foreign_weights(folder: Path, kind: str) -> list[Path]:
     return [each for each in folder.glob("*.safetensors") if kind_of(metadata_at(each)) != kind]
 
 
-def _is_inside(folder: Path, name: str) -> bool:
-    """For a name from a file's metadata, which must not lead out of the folder."""
-    *subfolder, last = parts = name.split("/")
-    if len(subfolder) > 1 or ".." in parts or "" in parts:
-        return False
-    parent = folder.joinpath(*subfolder)
-    return not (subfolder and parent.is_symlink()) and last in {p.name for p in parent.glob("*")}
+def _found_in(folder: Path, names: set[str]) -> set[str]:
+    """For names from a file's metadata, which must not lead out of the folder."""
+    paths, subfolders = list(folder.glob("*")), {name.rpartition("/")[0] for name in names}
+    inner = [p for p in paths if p.name in subfolders and not p.is_symlink()]
+    paths += [path for each in inner for path in each.glob("*")]
+    return names & {path.relative_to(folder).as_posix() for path in paths}
 
 
 def _holds(file: Path, data: bytes | Contents) -> bool:
@@ -76,7 +75,7 @@ class Folder:
         for each, metadata in earlier.items():
             listed = metadata.get(_COMPANIONS, json.dumps(dict.fromkeys(companions)))
             ours |= parse_object(listed.encode(), f"{_COMPANIONS} in {each}").keys()
-        ours = {name for name in ours if _is_inside(path, name)}
+        ours = _found_in(path, ours)
         if self.weights.exists():
             check_file(self.weights, kind)
         theirs = {name for name in companions.keys() - ours if (path / name).exists()}

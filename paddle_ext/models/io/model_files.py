@@ -81,9 +81,14 @@ def spec_of(tensor: Tensor) -> Spec:
     return Spec(list(tensor.shape), dtype_name(tensor))
 
 
+def check_values(name: str, tensor: Tensor) -> None:
+    if not has_values(tensor):
+        raise ValueError(f"{name} was made under LazyGuard and has no values; it must have some")
+
+
 def contents_of(tensors: Mapping[str, Tensor], metadata: dict[str, str]) -> Contents:
-    if empty := next((name for name, tensor in tensors.items() if not has_values(tensor)), None):
-        raise ValueError(f"{empty} was made under LazyGuard and has no values; it must have some")
+    for name, tensor in tensors.items():
+        check_values(name, tensor)
     arrays = ((name, to_array(tensor)) for name, tensor in tensors.items())
     specs = {name: spec_of(tensor) for name, tensor in tensors.items()}
     return Contents(specs, arrays, metadata)

@@ -8,7 +8,7 @@ from paddle.nn import Layer
 
 from paddle_ext._runtime.arrays import Array
 from paddle_ext.models.layers.kinds import Kind, is_transposed, kind_of
-from paddle_ext.models.layers.walk import layer_at
+from paddle_ext.models.layers.walk import join, layer_at
 
 Parts = dict[str, Array]
 """By the name that each part has in Hugging Face's model, its columns in the fused layer."""
@@ -67,3 +67,12 @@ def is_transposed_in_pytorch(model: Layer, name: str, array: Array) -> bool:
     if kind_of(layer) in (Kind.LINEAR, Kind.ADAPTED):
         return not is_transposed(layer)
     return any(each.is_transposed_in_pytorch(model, owner) for each in INTEGRATIONS)
+
+
+def as_in_pytorch(
+    model: Layer, owner: str, key: str, whole: Array, fused: Mapping[str, Parts]
+) -> dict[str, Array]:
+    """A layer's tensor in PyTorch's layout, by the name of each layer that has a part of it."""
+    parts = {part: whole[..., columns] for part, columns in fused.get(owner, {}).items()}
+    is_turned = is_transposed_in_pytorch(model, join(owner, key), whole)
+    return {part: a.T if is_turned else a for part, a in (parts or {owner: whole}).items()}

@@ -60,8 +60,12 @@ def named_by(
 
 
 def choose(
-    tool: str, layers: Mapping[str, Sequence[str]], include: Patterns, exclude: Patterns
+    tool: str,
+    layers: Mapping[str, Sequence[str]],
+    include: Patterns,
+    exclude: Patterns,
+    what: str = "linear layer",
 ) -> set[str]:
-    """The keys of the linear layers that `include` matches and `exclude` does not."""
-    included = named_by(tool, "include", layers, include, "linear layer")
-    return included - named_by(tool, "exclude", layers, exclude, "linear layer")
+    """The keys of the layers that `include` matches and `exclude` does not."""
+    included = named_by(tool, "include", layers, include, what)
+    return included - named_by(tool, "exclude", layers, exclude, what)

@@ -17,7 +17,12 @@ from paddle_ext.checkpoint import Checkpoint, read_json
 from paddle_ext.models.io.folders import Folder
 from paddle_ext.models.io.model_files import checked_scaling
 from paddle_ext.models.io.writing import KIND, Contents
-from paddle_ext.models.layers.integrations import Parts, fused_layers, is_transposed_in_pytorch
+from paddle_ext.models.layers.integrations import (
+    Parts,
+    as_in_pytorch,
+    fused_layers,
+    is_transposed_in_pytorch,
+)
 from paddle_ext.models.layers.kinds import Kind, features_of, kind_of
 from paddle_ext.models.layers.walk import join, layer_at, named_layers
 from paddle_ext.models.lora.peft_config import by_layer, check_options
@@ -182,11 +187,8 @@ def _modules_to_save(model: Layer, tuning: Tuning, fused: dict[str, Parts]) -> d
                 "layers; it must be a float layer without an adapter or other sublayers"
             )
         for key, tensor in layer.state_dict().items():
-            whole = to_array(tensor)
-            turn = is_transposed_in_pytorch(model, join(owner, key), whole)
-            for part, columns in fused.get(owner, {owner: None}).items():
-                array = whole if columns is None else whole[..., columns]
-                arrays[join(part, _TORCH_NAMES.get(key, key))] = array.T if turn else array
+            for part, array in as_in_pytorch(model, owner, key, to_array(tensor), fused).items():
+                arrays[join(part, _TORCH_NAMES.get(key, key))] = array
         if compat.running_statistics(layer):
             arrays[join(owner, _STEP_COUNT)] = np.zeros((), "int64")
     return arrays

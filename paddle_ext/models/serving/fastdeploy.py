@@ -149,6 +149,10 @@ class _Shard(NamedTuple):
         return {key: to_array(tensor) for key, tensor in weight._asdict().items()}
 
 
+def _in_server(name: str) -> str:
+    return re.sub(r"^model\.", "ernie.", name)
+
+
 class _Rank:
     def __init__(self, model: Unfused, formats: _Formats, rank: int, ranks: int) -> None:
         self.model, self.formats, self.rank, self.ranks = model, formats, rank, ranks
@@ -188,24 +192,21 @@ class _Rank:
         return array.T if name == _HEAD or name.endswith(_ROUTER) else array
 
     def contents(self) -> Contents:
-        def key_of(name: str) -> str:
-            return re.sub(r"^model\.", "ernie.", name)
-
-        def keys_of(name: str, kind: Format, tensors: dict[str, Any]) -> dict[str, Any]:
-            names = kind.checkpoint_names
-            return {key_of(f"{name}.{names.get(k, k)}"): value for k, value in tensors.items()}
-
-        shards, half = dict(self._shards()), self.formats.half
-        floats = {key_of(name): self._float(name, a) for name, a in self.model.tensors.items()}
+        shards, half = (
+            {_in_server(name): shard for name, shard in self._shards()},
+            self.formats.half,
+        )
+        floats = {_in_server(name): self._float(name, a) for name, a in self.model.tensors.items()}
         specs = {name: spec_of(array) for name, array in floats.items()}
         for name, (part, rows, kind) in shards.items():
-            layout = kind.layout(len(rows), len(part.columns), half)
-            specs |= keys_of(name, kind, {key: Spec(*spec) for key, spec in layout.items()})
+            for key, spec in kind.layout(len(rows), len(part.columns), half).items():
+                specs[kind.checkpoint_key(name, key)] = Spec(*spec)
 
         def arrays() -> Iterator[tuple[str, Array]]:
             yield from floats.items()
             for name, shard in shards.items():
-                yield from keys_of(name, shard.kind, shard.arrays(half)).items()
+                for key, array in shard.arrays(half).items():
+                    yield shard.kind.checkpoint_key(name, key), array
 
         return Contents(specs, arrays(), {"format": "np", KIND: NAME})
 

@@ -8,11 +8,11 @@ import numpy as np
 from paddle.nn import Layer
 
 from paddle_ext import nn
-from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import Array, to_array
 from paddle_ext.formats import LayerSpec
 from paddle_ext.formats.weight_only import Levels
-from paddle_ext.models.layers.integrations import fused_layers, is_transposed_in_pytorch
+from paddle_ext.models.io.model_files import check_values
+from paddle_ext.models.layers.integrations import as_in_pytorch, fused_layers
 from paddle_ext.models.layers.kinds import Kind, kind_of
 from paddle_ext.models.layers.walk import join, layer_at
 from paddle_ext.models.lora.state import plain_state
@@ -57,10 +57,7 @@ def unfuse(model: Layer, config: dict[str, Any]) -> Unfused:
         if id(tensor) in seen:
             continue
         seen.add(id(tensor))
-        if not compat.has_values(tensor):
-            raise ValueError(
-                f"{name} was made under LazyGuard and has no values; it must have some"
-            )
+        check_values(name, tensor)
         owner, _, key = name.rpartition(".")
         layer: Any = layer_at(model, owner)
         base = layer.base if kind_of(layer) is Kind.ADAPTED else layer
@@ -73,11 +70,8 @@ def unfuse(model: Layer, config: dict[str, Any]) -> Unfused:
                 f"the model has the tensor {name}, which a server would pass over; its adapters "
                 "and quantized layers must be paddle_ext's, as from load_lora and quantize"
             )
-        whole = to_array(tensor)
-        is_turned = is_transposed_in_pytorch(model, name, whole)
-        for part, columns in fused.get(owner, {owner: None}).items():
-            array = whole if columns is None else whole[..., columns]
-            found.tensors[join(part, key)] = array.T if is_turned else array
+        for part, array in as_in_pytorch(model, owner, key, to_array(tensor), fused).items():
+            found.tensors[join(part, key)] = array
     return found
 
 
