@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     )
     from paddle_ext.builtin_kernels import disable, enable, kernel_calls
     from paddle_ext.library import build_info, kernel_for, library_path, load
+    from paddle_ext.models.layers.experts import separate_experts
     from paddle_ext.models.lora import adapters_off, add_lora, load_lora, merge_lora, save_lora
     from paddle_ext.models.patching import patch, unpatch
     from paddle_ext.models.quantization import load_quantized, quantize, save_quantized
@@ -53,6 +54,7 @@ __all__ = [
     "quantize",
     "save_lora",
     "save_quantized",
+    "separate_experts",
     "static",
     "unpatch",
 ]
@@ -62,6 +64,7 @@ _HOMES = {
     **dict.fromkeys(["build_info", "kernel_for", "library_path", "load"], "library"),
     **dict.fromkeys(["disable", "enable", "kernel_calls"], "builtin_kernels"),
     **dict.fromkeys(["patch", "unpatch"], "models.patching"),
+    "separate_experts": "models.layers.experts",
     **dict.fromkeys(["load_quantized", "quantize", "save_quantized"], "models.quantization"),
     **dict.fromkeys(
         ["adapters_off", "add_lora", "load_lora", "merge_lora", "save_lora"], "models.lora"

@@ -28,7 +28,7 @@ def weight_quantize(
     """Pack a float16 or bfloat16 [K, N] weight. Returns (weight, scale).
 
     The bytes are those of Paddle 3.3.1's CPU quantizer, on every device. `algo` is
-    "weight_only_int8" or "weight_only_int4", and `group_size` is -1 (per channel), 64 or 128.
+    "weight_only_int8" or "weight_only_int4", and `group_size` is -1 (per channel), 32, 64 or 128.
     """
     weight, scale = _QUANTIZE((x,), (algo, 0 if arch is None else arch, group_size))
     return weight, scale

@@ -25,6 +25,7 @@ TOOLS = Path(__file__).resolve().parent
 DOCS = TOOLS.parent / "docs"
 OURS = {"ours": [], "ours, fp8 gradient": ["fp8"]}
 LIBRARIES = {"Unsloth": "unsloth", "Liger": "liger_kernel", "PEFT": "peft"}
+ERNIE = "ERNIE-4.5-21B"
 CURVE_LAYERS, CURVE_STEPS = 4, 50
 
 
@@ -91,15 +92,35 @@ def measure(model: plan.Model, names: list[str], results: report.Results) -> dic
                 print(f"{report.label_of(run)}: {name} {shown}", flush=True)
         host = contenders["ours"].ask("host")
         print(f"our layers' host time: {host:.1f} ms", flush=True)
-        if "curves" not in results:
+        if model == next(iter(plan.MODELS.values())):
             contenders["ours"].ask("load", model._replace(layers=CURVE_LAYERS), folder)
             results["curves"] = contenders["ours"].ask("curves", CURVE_STEPS)
         return {"runs": runs, "host": host}
 
 
+def measure_experts(has_unsloth: bool) -> list[list[Any]]:
+    """For each contender: its name and layers, its adapters' values, milliseconds and peak."""
+    cut, rows = plan.ERNIE._replace(layers=plan.CUT_LAYERS), []
+    for model, names in [(plan.ERNIE, ["ours"]), (cut, ["ours", *["Unsloth"] * has_unsloth])]:
+        with started(["floor", *names] if "Unsloth" in names else names) as (contenders, folder):
+            for name in names:
+                if name in LIBRARIES:
+                    contenders["floor"].ask("save", model, folder)
+                contenders[name].send("load", model, folder)
+            for name in names:
+                contenders[name].reply()
+            for name in names:
+                found = contenders[name].ask("measure", *plan.EXPERTS_RUN)
+                rows.append([name, model.layers, contenders[name].ask("trained_values"), *found])
+                print("ERNIE-4.5-21B:", *rows[-1], flush=True)
+    return rows
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", action="append", choices=plan.MODELS, help="default: all")
+    parser.add_argument(
+        "--model", action="append", choices=[*plan.MODELS, ERNIE], help="default: all"
+    )
     parser.add_argument("--results", type=Path, default=DOCS / "step.json")
     parser.add_argument("--report", action="store_true", help="rewrite the docs from the results")
     arguments = parser.parse_args()
@@ -108,10 +129,13 @@ def main() -> None:
             name for name, package in LIBRARIES.items() if importlib.util.find_spec(package)
         ]
         libraries = installed if importlib.util.find_spec("bitsandbytes") else []
-        results: report.Results = {"models": {}}
-        for name in arguments.model or plan.MODELS:
+        results: report.Results = json.loads((DOCS / "step.json").read_text())
+        for name in arguments.model or [*plan.MODELS, ERNIE]:
             print(name, flush=True)
-            results["models"][name] = measure(plan.MODELS[name], [*OURS, *libraries], results)
+            if name == ERNIE:
+                results["experts"] = measure_experts("Unsloth" in libraries)
+            else:
+                results["models"][name] = measure(plan.MODELS[name], [*OURS, *libraries], results)
             arguments.results.write_text(json.dumps(results) + "\n")
     results = json.loads(arguments.results.read_text())
     report.fill_page(results, DOCS / "step.md")

@@ -28,6 +28,8 @@ struct Rows {
     return data ? Rows{Advance(data, column, dtype), stride} : Rows{};
   }
 
+  Rows Below(int64_t rows, Dtype dtype) const { return From(rows * stride, dtype); }
+
   // Whether each row starts on a 16-byte boundary, whatever the dtype.
   HOST_DEVICE bool IsAligned() const {
     return reinterpret_cast<uintptr_t>(data) % kVectorBytes == 0 && stride % 8 == 0;

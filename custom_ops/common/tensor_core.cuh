@@ -39,6 +39,14 @@ DEVICE void LoadMatrices(uint32_t* to, uint32_t address) {
   }
 }
 
+// The first two of those, transposed.
+DEVICE void LoadTwoTransposed(uint32_t* to, uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x2.trans.shared.b16 {%0, %1}, [%2];"
+               : "=r"(to[0]), "=r"(to[1])
+               : "r"(address)
+               : "memory");
+}
+
 DEVICE uint32_t TransposeMatrix(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;

@@ -23,7 +23,8 @@ Dtype GemmDtype(const Call& call, const Arg& x) {
 // A GPU's long 16-bit GEMM hides its read of `out`, so there it follows the update. Otherwise it
 // goes first, so that an update of zero changes no bit.
 template <bool kTransposed>
-void Multiply(const Call& call, const Problem& problem, const LowRankUpdate& epilogue) {
+void Multiply(const Call& call, const Problem& problem, const LowRankUpdate& epilogue,
+              const TokenGroups&) {
   const auto& [dtype, backward, m, depth, width, in, out, first_channel] = problem;
   const Arg& weight = call["weight"];
   Gemm first{dtype, m,           width,

@@ -155,14 +155,10 @@ class Step {
     for (size_t i = 0; i < mlp_.first.size(); ++i) first.Multiply(i, x, PartOf(gate_up, i));
   }
 
-  // One kernel for all of it need not store act, unless something else reads that.
   void RunGating(const lora::Gating& gating, std::vector<lora::Products> products,
                  bool reads_act) const {
-    lora::Pass pass{dtype_, m_, std::move(products), gating};
-    if (!reads_act) pass.gating->act = {};
-    if (!mlp_.is_padded() && lora::TryFused(call_, pass)) return;
-    pass.gating = gating;
-    lora::RunPass(call_, pass);
+    const lora::Pass pass{dtype_, m_, std::move(products), {}, gating};
+    mlp_.is_padded() ? lora::RunPass(call_, pass) : lora::RunGating(call_, pass, reads_act);
   }
 
   // For a second backward, after the first has overwritten gate and up.

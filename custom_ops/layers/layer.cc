@@ -31,7 +31,9 @@ const KnownFamily& FamilyOf(const std::string& algo, std::string_view prefix) {
   }
   std::string known;
   for (const KnownFamily& family : Families()) {
-    for (const std::string& name : family.algos) known += ", '" + name + "'";
+    for (const std::string& name : family.algos) {
+      if (name != kInterleavedInt2) known += ", '" + name + "'";
+    }
   }
   Refuse(prefix, "algo is '", algo, "'; it must be one of 'float', 'transposed'", known);
 }
@@ -93,8 +95,15 @@ Layer::Layer(const Call& call, const WeightSteps& steps)
       call_(call),
       steps_(&steps) {}
 
-Layer::Layer(const Call& whole, std::string_view prefix) : call_(PartOf(whole, prefix)) {
+Layer::Layer(const Call& whole, std::string_view prefix, bool is_stack)
+    : call_(PartOf(whole, prefix)), is_stack_(is_stack) {
   const auto algo = call_.attr<std::string>("algo");
+  if (is_stack) {
+    CheckOption(whole, std::string(prefix) + "algo",
+                {"weight_only_int8", "weight_only_int4", "weight_only_int2", kInterleavedInt2});
+  } else if (algo == kInterleavedInt2) {
+    Refuse(prefix, "algo is '", algo, "'; it must be another, as only experts have that layout");
+  }
   if (algo.empty()) return;
   if (!call_["weight"]) Refuse(prefix, "weight is None; it must be a tensor");
   grads = {call_["weight_grad"], call_["bias_grad"], call_["lora_a_grad"], call_["lora_b_grad"]};
@@ -115,7 +124,7 @@ Layer::Layer(const Call& whole, std::string_view prefix) : call_(PartOf(whole, p
     }
     tensors[i].name = name;
   }
-  call_.attrs.emplace_back(family.algo_attr, algo);
+  call_.attrs.emplace_back(family.algo_attr, family.algo_value.empty() ? algo : family.algo_value);
 }
 
 Dtype Layer::CheckDtypes(const Arg& x) const {
@@ -126,7 +135,27 @@ Dtype Layer::CheckDtypes(const Arg& x) const {
   return steps_->gemm_dtype(call_, x);
 }
 
+// Leaves each tensor with the shape of one matrix's.
+void Layer::CheckStackShapes() {
+  const Arg& first = *std::find_if(call_.inputs.begin(), call_.inputs.end(),
+                                   [](const Arg& arg) { return arg.present; });
+  CheckRank(first, 3, "a packed matrix for each expert");
+  groups.groups = first.shape[0];
+  for (Arg& arg : call_.inputs) {
+    if (!arg || arg.name == "seed") continue;
+    if (arg.name == "bias" || arg.name == "permutation") {
+      Refuse(arg.name, " is given; it must be None for experts");
+    }
+    if (arg.rank() < 2 || !Matches({arg.shape[0]}, {groups.groups})) {
+      Refuse(arg.name, " has shape ", arg.shape, "; it must have a first axis for the ",
+             groups.groups, " experts");
+    }
+    arg.shape.erase(arg.shape.begin());
+  }
+}
+
 void Layer::CheckShapes() {
+  if (is_stack_) CheckStackShapes();
   features = steps_->features(call_), stored = steps_->stored(call_);
   CheckShape(call_["bias"], {features.n}, "the weight's N");
   CheckShape(permutation_, {stored.k}, "the packed weight's K");
@@ -156,14 +185,15 @@ lora::Adapter Layer::A(bool is_grad) const {
           r,
           1,
           1 / (1 - dropout()),
-          grads.accumulate};
+          grads.accumulate,
+          k * r};
 }
 
 lora::Adapter Layer::B(bool is_grad) const {
   const Arg& b = call_["lora_b"];
   const int64_t r = b.shape[0], n = b.shape[1];
-  return {is_grad ? grads.lora_b.data : b.data, b.dtype,         n, r, 1, n,
-          call_.attr<double>("scaling"),        grads.accumulate};
+  return {is_grad ? grads.lora_b.data : b.data, b.dtype,          n,    r, 1, n,
+          call_.attr<double>("scaling"),        grads.accumulate, r * n};
 }
 
 lora::Mask Layer::MaskFrom(int64_t first_row) const {
@@ -175,14 +205,14 @@ lora::Mask Layer::MaskFrom(int64_t first_row) const {
 void Layer::Multiply(Problem problem, LowRankUpdate epilogue) const {
   if (problem.m * problem.width == 0) return;
   const ScratchScope scope(*call_.device);
-  if (!permutation_ || stored.k == 0) return steps_->multiply(call_, problem, epilogue);
+  if (!permutation_ || stored.k == 0) return steps_->multiply(call_, problem, epilogue, groups);
   const auto* order = static_cast<const int32_t*>(permutation_.data);
   void* permuted = call_.Scratch(problem.m * stored.k, problem.dtype);
   weight_only::Permute permute{problem.dtype, problem.backward, problem.m, stored.k, 1, order};
   if (!problem.backward) {
     permute.from = problem.in, permute.to = permuted, problem.in = permuted;
     call_.Execute(permute);
-    return steps_->multiply(call_, problem, epilogue);
+    return steps_->multiply(call_, problem, epilogue, groups);
   }
   // The update, and what `out` holds, are in x's order. A rank of 0 gives zeros.
   Gemm update = epilogue.update.Into(problem.dtype, problem.m, problem.width, problem.out);
@@ -190,7 +220,7 @@ void Layer::Multiply(Problem problem, LowRankUpdate epilogue) const {
   call_.Execute(update);
   permute.from = permuted, permute.to = std::exchange(problem.out, permuted);
   permute.accumulate = true;
-  steps_->multiply(call_, problem, {});
+  steps_->multiply(call_, problem, {}, groups);
   call_.Execute(permute);
 }
 

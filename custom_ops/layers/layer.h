@@ -26,7 +26,11 @@ struct Family {
   std::vector<std::string> tensors;  // The names that it has for `weight`, `packed_1` and so on.
   const WeightSteps& steps;
   const Op& op;
+  std::string algo_value;  // What `steps` get as that attribute, if it is not the algo itself.
 };
+
+// The layout of FastDeploy's int2 experts, which only a stack may have.
+inline constexpr char kInterleavedInt2[] = "interleaved_int2";
 
 // Call this after `op` is registered. Returns true, so that it can initialize a static.
 bool AddFamily(Family family);
@@ -44,8 +48,9 @@ class Layer {
  public:
   // The layer of an op that has only one, under the names that `steps` reads.
   Layer(const Call& call, const WeightSteps& steps);
-  // The layer that WithLayer has added.
-  Layer(const Call& whole, std::string_view prefix);
+  // The layer that WithLayer has added. In a stack, the weight's tensors and the adapters have a
+  // further first axis, and each group of tokens meets its own matrix.
+  Layer(const Call& whole, std::string_view prefix, bool is_stack = false);
 
   explicit operator bool() const { return steps_; }
   const Arg& operator[](std::string_view name) const { return call_[name]; }
@@ -53,10 +58,11 @@ class Layer {
   bool allows_tf32() const { return call_.attr<bool>("allow_tf32"); }  // Of a float weight.
 
   Dtype CheckDtypes(const Arg& x) const;  // Returns the dtype of the GEMMs.
-  void CheckShapes();                     // Sets the next three.
+  void CheckShapes();                     // Sets the next three, and a stack's number of groups.
 
   WeightSizes features{}, stored{};  // Without and with padding.
   int64_t rank = 0;                  // Padded, and 0 without an adapter.
+  TokenGroups groups;                // The op points a stack's to the counts.
 
   // Where the wanted gradients go. They are the call's outputs, unless the op changes them.
   struct Grads {
@@ -78,7 +84,10 @@ class Layer {
  private:
   double dropout() const { return call_["seed"] ? call_.attr<double>("dropout") : 0; }
 
+  void CheckStackShapes();
+
   Call call_;
+  bool is_stack_ = false;
   const WeightSteps* steps_ = nullptr;
   Arg permutation_;
 };

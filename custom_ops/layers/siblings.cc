@@ -64,7 +64,7 @@ std::vector<Products> Siblings::Projections(const void* x) {
   for (size_t i = 0; i < layers_.size(); ++i) {
     const Layer& layer = layers_[i];
     if (layer.rank == 0) continue;
-    rounded_b_[i] = call_.Scratch(layer.stored.n * layer.rank, dtype_);
+    rounded_b_[i] = call_.Scratch(groups().groups * layer.stored.n * layer.rank, dtype_);
     products.push_back({{x, k_}, k_, layer.MaskFrom(first_row_), layer.A(), Hidden(i)});
     products.back().next = {dtype_, layer.B(), layer.stored.n, {rounded_b_[i], layer.rank}};
   }
@@ -110,7 +110,7 @@ bool Siblings::TryGated(const void* x, void* act, bool is_gelu) const {
 void Siblings::StartBackward(bool wants_x) {
   if (rank_ == 0) return;
   hidden_grad_ = {call_.Scratch(m_ * rank_, dtype_), rank_};
-  if (wants_x) rounded_a_ = {call_.Scratch(k_ * rank_, dtype_), rank_};
+  if (wants_x) rounded_a_ = {call_.Scratch(groups().groups * k_ * rank_, dtype_), rank_};
 }
 
 std::vector<Products> Siblings::OutGradProducts(size_t i, const void* dy) const {
@@ -132,10 +132,10 @@ void Siblings::InputGrad(const std::vector<const void*>& dys, void* dx) const {
     for (size_t i = 0; i < layers_.size(); ++i) {
       if (layers_[i].rank == 0) continue;
       const int64_t first = RanksBefore(i);
-      lora::RunMaskedUpdate(
-          call_,
-          {dtype_, m_, k_, layers_[i].rank, hidden_grad_.From(first, dtype_),
-           rounded_a_.From(first, dtype_), layers_[i].MaskFrom(first_row_), dx, epilogue.onto_out});
+      lora::RunMaskedUpdate(call_,
+                            {dtype_, m_, k_, layers_[i].rank, hidden_grad_.From(first, dtype_),
+                             rounded_a_.From(first, dtype_), layers_[i].MaskFrom(first_row_), dx,
+                             epilogue.onto_out, groups()});
       epilogue.onto_out = true;
     }
   }

@@ -4,7 +4,7 @@
 // as do their rounded A, so the sum of their updates is one product, which joins the first layer's
 // GEMM. Each further GEMM adds to the same gradient of x.
 //
-// All activations have the GEMMs' dtype and the layers' stored sizes.
+// All activations have the GEMMs' dtype and the layers' stored sizes. Stacks have the same groups.
 #pragma once
 
 #include "layers/layer.h"
@@ -47,10 +47,11 @@ class Siblings {
   bool ReadsInput() const;
 
   void Run(std::vector<lora::Products> products) const {
-    lora::RunPass(call_, {dtype_, m_, std::move(products)});
+    lora::RunPass(call_, {dtype_, m_, std::move(products), groups()});
   }
 
  private:
+  const TokenGroups& groups() const { return layers_[0].groups; }
   int64_t RanksBefore(size_t layer) const;
   Rows Hidden(size_t layer) const;
   std::pair<Problem, LowRankUpdate> Forward(size_t layer, const void* x, void* out) const;

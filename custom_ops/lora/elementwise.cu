@@ -1,7 +1,6 @@
-// The GPU's kernels for the elementwise jobs of lora.h and gating.h.
+// The GPU's kernels for the elementwise jobs of lora.h, gating.h and pass.h.
 #include "common/elementwise.cuh"
-#include "lora/gating.h"
-#include "lora/lora.h"
+#include "lora/pass.h"
 
 namespace paddle_ext {
 
@@ -9,5 +8,7 @@ template Status Launch(const Elementwise<lora::RoundAdapters>&, const Queue&);
 template Status Launch(const Elementwise<lora::StoreAdapterGrad>&, const Queue&);
 template Status Launch(const Elementwise<lora::Dropout>&, const Queue&);
 template Status Launch(const Elementwise<lora::Gating>&, const Queue&);
+template Status Launch(const Elementwise<lora::WeightGradParts>&, const Queue&);
+template Status Launch(const Elementwise<lora::GatherRows>&, const Queue&);
 
 }  // namespace paddle_ext

@@ -7,10 +7,13 @@
 // read. The rank is padded with zeros to a multiple of 16, so that h @ B and dh @ A^T are whole
 // steps of a tensor-core GEMM. What is left is one Pass (pass.h) over x, one over dy, and one more
 // over x. Dropout masks x in both of its passes, and the term dh @ A^T.
+//
+// Among experts, each group of x's rows has adapters of its own, which lie in stacks.
 #pragma once
 
 #include "common/elementwise.h"
 #include "common/gemm.h"
+#include "common/groups.h"
 
 namespace paddle_ext::lora {
 
@@ -25,6 +28,7 @@ struct Adapter {
   int64_t row_stride, rank_stride;
   double scale;
   bool accumulate = false;  // A gradient is added to what it holds.
+  int64_t matrix_stride = 0;
 
   HOST_DEVICE int64_t padded_rank() const { return RoundUp(rank, kRankStep); }
 
@@ -34,6 +38,12 @@ struct Adapter {
     part.data = data ? Advance(data, IndexOf(row, column), dtype) : nullptr;
     part.width -= row, part.rank -= column;
     return part;
+  }
+
+  Adapter OfGroup(int64_t group) const {
+    Adapter own = *this;
+    own.data = data ? Advance(data, group * matrix_stride, dtype) : nullptr;
+    return own;
   }
 
   // The scaled element, which is zero in the padding.
@@ -122,6 +132,7 @@ struct Mask {
   int64_t first_run = 0;          // Where x is a part of a longer one.
 
   HOST_DEVICE explicit operator bool() const { return seed; }
+  Mask From(int64_t element) const { return {seed, threshold, first_run + element / kRun}; }
 
   struct Run {
     uint32_t signs[4];  // Bit 15 of each half is set where the element is kept.
@@ -200,6 +211,7 @@ struct MaskedUpdate {
   Mask mask;
   void* out;
   bool accumulate;
+  TokenGroups groups;  // Each has its own `right`.
 
   // Whether the GPU has a kernel for it. Otherwise it is a GEMM and a Dropout.
   bool IsFusable() const {

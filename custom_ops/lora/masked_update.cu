@@ -15,15 +15,20 @@
 namespace paddle_ext::lora {
 namespace {
 
-constexpr int kWarps = 4, kRows = 32, kRuns = 2, kColumns = 32 * kRuns;
+constexpr int kWarps = 4, kRows = 32, kRuns = 2, kColumns = 32 * kRuns, kBlockRows = kWarps * kRows;
 
 template <typename T>
 __global__ void __launch_bounds__(kWarps* kWarp, 4)
     MaskedUpdateKernel(const __grid_constant__ MaskedUpdate job, unsigned across) {
   const unsigned lane = threadIdx.x % kWarp, g = lane / 4, t = lane % 4;
-  const unsigned m = job.m, width = job.width, first = blockIdx.x % across * kColumns;
-  const unsigned row = (blockIdx.x / across * kWarps + threadIdx.x / kWarp) * kRows + g;
+  const unsigned width = job.width, first = blockIdx.x % across * kColumns,
+                 down = blockIdx.x / across;
   WaitForPreviousKernel();
+  const auto [group, first_row, m] = job.groups
+                                         ? Bands{job.groups, kBlockRows}.At(down)
+                                         : Bands::Band{0, down * kBlockRows, unsigned(job.m)};
+  const unsigned row = first_row + threadIdx.x / kWarp * kRows + g, own = group * width;
+  if (row - g >= m) return;
   const uint64_t seed = *job.mask.seed;
 
   float acc[kRows / 16][4 * kRuns][4] = {};
@@ -38,7 +43,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
     for (int i = 0; i < kRows / 8; ++i) left[i] = load(job.left, row + 8 * i, m);
 #pragma unroll
     for (int f = 0; f < 4 * kRuns; ++f) {
-      const auto right = load(job.right, first + f / 4 * 32 + g / 2 * 8 + f % 4 * 2 + g % 2, width);
+      const auto right =
+          load(job.right, own + first + f / 4 * 32 + g / 2 * 8 + f % 4 * 2 + g % 2, own + width);
 #pragma unroll
       for (int i = 0; i < kRows / 8; i += 2) {
         const uint32_t a[] = {left[i].at[0], left[i + 1].at[0], left[i].at[1], left[i + 1].at[1]};
@@ -71,7 +77,9 @@ __global__ void __launch_bounds__(kWarps* kWarp, 4)
 
 Status Launch(const MaskedUpdate& job, const Queue& queue) {
   const int64_t across = CeilDiv(job.width, kColumns);
-  const Grid grid{across * CeilDiv(job.m, kRows * kWarps), kWarps * kWarp, 0, 1, Start::kEarly};
+  const int64_t down =
+      job.groups ? Bands{job.groups, kBlockRows}.count() : CeilDiv(job.m, kBlockRows);
+  const Grid grid{across * down, kWarps * kWarp, 0, 1, Start::kEarly};
   return DispatchHalf(job.dtype, [&](auto type) {
     return LaunchKernel(MaskedUpdateKernel<decltype(type)>, grid, queue, job, unsigned(across));
   });

@@ -9,6 +9,7 @@ namespace paddle_ext::lora {
 struct Matrix {
   void* data;
   unsigned width, rank, row_stride, rank_stride;
+  int64_t matrix_stride;
   float scale;
   bool is_fp32, accumulate;
 
@@ -19,6 +20,7 @@ struct Matrix {
         rank(a.rank),
         row_stride(a.row_stride),
         rank_stride(a.rank_stride),
+        matrix_stride(a.matrix_stride),
         scale(a.scale),
         is_fp32(a.dtype == Dtype::kFloat32),
         accumulate(a.accumulate) {}
@@ -27,8 +29,9 @@ struct Matrix {
   DEVICE bool Has(unsigned row, unsigned column) const { return row < width && column < rank; }
 
   template <typename Stored>
-  DEVICE Stored& At(unsigned row, unsigned column) const {
-    return static_cast<Stored*>(data)[uint64_t{row} * row_stride + column * rank_stride];
+  DEVICE Stored& At(unsigned group, unsigned row, unsigned column) const {
+    Stored* own = static_cast<Stored*>(data) + group * matrix_stride;
+    return own[uint64_t{row} * row_stride + column * rank_stride];
   }
 
   // Calls `body(Stored{})` with the type of the elements.

@@ -15,6 +15,9 @@
 //   2          gate, up                -, mask(act)
 //   3          gate, up, act_grad      gate_grad, up_grad, mask(act), with one strip for each
 //
+// Among experts (kGrouped), a band lies in one group, and has that group's adapters. One input may
+// be gathered from other rows, and a gating has a weight for each row.
+//
 // Both results leave as fp32 partial sums, one for each block across or down, which finish.cu adds
 // in order. Each kernel starts early, behind the one before it.
 #include "common/launch.cuh"
@@ -40,11 +43,14 @@ struct Job {
   Matrix adapters[PassPlan::kMostStrips];
   Rows cofactors[PassPlan::kMostStrips];
   float *projected_sums, *grad_sums;
+  Bands bands;
+  const void* by_row;  // For each row, the int32 row to gather or the float weight; or null.
+  float* weight_grad_parts;
 };
 
 // A stage holds tiles[input][warp], which are swizzled, and then the block's cofactors[strip], each
 // with ranks 0 to 7 of all its rows and then ranks 8 to 15.
-template <typename T, int kInputs, int kStrips, int kProjections, bool kSumsGrads>
+template <typename T, int kInputs, int kStrips, int kProjections, bool kSumsGrads, bool kGrouped>
 class Warp {
  public:
   static constexpr int kStageBytes = PassPlan::StageBytes(kInputs, kSumsGrads ? kStrips : 0);
@@ -63,6 +69,7 @@ class Warp {
     const unsigned ahead = (job_.stages - 1) * kStepRows;
     WaitForPreviousKernel();
     LetNextKernelStart();
+    if (kGrouped && !FindBand()) return;
     uint8_t* free = ring;
 #pragma unroll 1
     for (unsigned row = first_; row < first_ + ahead; row += kStepRows, free += kStageBytes) {
@@ -77,7 +84,7 @@ class Warp {
       WaitForAllBut(job_.stages - 2);
       __syncthreads();
       Fetch(free, row + ahead);
-      if (kInputs > 1 || job_.mask) Rewrite(stage, row, seed);
+      if (kInputs > 1 || job_.mask || (kGrouped && job_.outputs[0])) Rewrite(stage, row, seed);
       Multiply(stage, reinterpret_cast<float4*>(shared));
       if constexpr (kProjections > 0) {
         __syncthreads();
@@ -99,6 +106,23 @@ class Warp {
   static DEVICE uint8_t* CofactorOf(uint8_t* stage, int strip, unsigned half, unsigned line) {
     return stage + kInputs * kWarps * kTileBytes + strip * kCofactorBytes +
            (half * kStepRows + line) * kVectorBytes;
+  }
+
+  static DEVICE uint32_t* ByRow() {
+    __shared__ uint32_t values[PassPlan::kMostBandRows];
+    return values;
+  }
+
+  // Also keeps the band's part of `by_row` in shared memory. Returns false if it has no rows.
+  DEVICE bool FindBand() {
+    const Bands::Band band = job_.bands.At(down_);
+    group_ = band.group, first_ = band.first, end_ = band.end;
+    for (unsigned row = first_ + threadIdx.x; row < end_; row += kThreads) {
+      const auto* given = static_cast<const uint32_t*>(job_.by_row);
+      ByRow()[row - first_] = given ? given[row] : kInputs == 1 ? row : BitCast<uint32_t>(1.0f);
+    }
+    __syncthreads();
+    return first_ < end_;
   }
 
   template <int kMost = 6>
@@ -126,6 +150,7 @@ class Warp {
   DEVICE void Fetch(uint8_t* stage, unsigned first_row) const {
     if (first_row < end_) {
       ForEachVector(first_row, [&](unsigned offset, unsigned row, unsigned column, bool inside) {
+        if (kGrouped && kInputs == 1 && inside) row = ByRow()[row - first_];
 #pragma unroll
         for (int i = 0; i < kInputs; ++i) {
           CopyAsync<16>(TileOf(stage, i) + offset,
@@ -155,7 +180,7 @@ class Warp {
           const unsigned row = column_ + lane() % 4 * 2 + i / 8 * 16 + i / 2 % 2 * 8 + i % 2;
           const unsigned rank = i / 4 % 2 * 8 + lane() / 4;
           const bool inside = row < job_.width && matrix.Has(row, rank);
-          values[i] = inside ? matrix.At<Stored>(row, rank) : Stored{};
+          values[i] = inside ? matrix.At<Stored>(group_, row, rank) : Stored{};
         }
 #pragma unroll
         for (int i = 0; i < 4 * kSlices; ++i) {
@@ -173,18 +198,30 @@ class Warp {
       Values tiles[kInputs];
 #pragma unroll
       for (int i = 0; i < kInputs; ++i) tiles[i] = Values::Load(TileOf(stage, i) + offset);
-      if constexpr (kInputs == 2) {
-        tiles[1] = Values::From([&](int i) { return activation(tiles[0][i], tiles[1][i]); });
+      const float weight = kGrouped && inside ? BitCast<float>(ByRow()[row - first_]) : 1;
+      if constexpr (kInputs == 1) {
+        if (kGrouped && inside && job_.outputs[0]) tiles[0].Store(At(job_.outputs[0], row, column));
+      } else if constexpr (kInputs == 2) {
+        tiles[1] =
+            Values::From([&](int i) { return weight * activation(tiles[0][i], tiles[1][i]); });
         if (inside && job_.outputs[1]) tiles[1].Store(At(job_.outputs[1], row, column));
-      } else if constexpr (kInputs == 3) {
+      } else {
         Activation<float>::Gradients grads[8];
+        float weight_grad = 0;
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          grads[i] = activation.Backward(tiles[0][i], tiles[1][i], tiles[2][i]);
+          grads[i] = activation.Backward(tiles[0][i], tiles[1][i], weight * tiles[2][i]);
+          weight_grad += tiles[2][i] * grads[i].act;
+        }
+        if (kGrouped && job_.weight_grad_parts) {
+          static_assert(Gating::kPart == kWarpColumns);
+          const uint64_t part = (uint64_t{row} * job_.width + column) / Gating::kPart;
+          StoreIf(inside && lane() % 8 == 0, job_.weight_grad_parts + part,
+                  WarpSum(weight_grad, 8));
         }
         tiles[0] = Values::From([&](int i) { return grads[i].gate; });
         tiles[1] = Values::From([&](int i) { return grads[i].up; });
-        tiles[2] = Values::From([&](int i) { return grads[i].act; });
+        tiles[2] = Values::From([&](int i) { return weight * grads[i].act; });
 #pragma unroll
         for (int i = 0; i < 3; ++i) {
           if (inside && job_.outputs[i]) tiles[i].Store(At(job_.outputs[i], row, column));
@@ -283,26 +320,29 @@ class Warp {
   }
 
   const Job& job_;
-  const unsigned down_, across_, column_, first_, end_;
+  const unsigned down_, across_, column_;
+  unsigned first_, end_, group_ = 0;
   uint32_t adapters_[kStrips][kSlices][4];
   float grads_[kStrips][2 * kSlices][4] = {};
 };
 
-template <typename T, int kInputs, int kStrips, int kProjections, bool kSumsGrads>
-__global__ void __launch_bounds__(kThreads, 1) PassKernel(const __grid_constant__ Job job) {
+template <typename T, bool kGrouped, int kInputs, int kStrips, int kProjections, bool kSumsGrads>
+__global__ void __launch_bounds__(kThreads, kGrouped&& kStrips == 1 ? 2 : 1)
+    PassKernel(const __grid_constant__ Job job) {
   extern __shared__ __align__(128) uint8_t shared[];
-  Warp<T, kInputs, kStrips, kProjections, kSumsGrads>(job).Run(shared);
+  Warp<T, kInputs, kStrips, kProjections, kSumsGrads, kGrouped>(job).Run(shared);
 }
 
-template <typename T, int kStrips = 1>
+template <typename T, bool kGrouped, int kStrips = 1>
 auto KernelFor(const PassPlan& plan) -> void (*)(Job) {
   if constexpr (kStrips < PassPlan::kMostStrips) {
-    if (plan.count > kStrips) return KernelFor<T, kStrips + 1>(plan);
+    if (plan.count > kStrips) return KernelFor<T, kGrouped, kStrips + 1>(plan);
   }
-  if (plan.inputs == 3) return PassKernel<T, 3, 3, 2, true>;
-  if (plan.inputs == 2) return PassKernel<T, 2, kStrips, kStrips, false>;
-  if (!plan.sums_grads) return PassKernel<T, 1, kStrips, kStrips, false>;
-  return plan.projections ? PassKernel<T, 1, 1, 1, true> : PassKernel<T, 1, kStrips, 0, true>;
+  if (plan.inputs == 3) return PassKernel<T, kGrouped, 3, 3, 2, true>;
+  if (plan.inputs == 2) return PassKernel<T, kGrouped, 2, kStrips, kStrips, false>;
+  if (!plan.sums_grads) return PassKernel<T, kGrouped, 1, kStrips, kStrips, false>;
+  return plan.projections ? PassKernel<T, kGrouped, 1, 1, 1, true>
+                          : PassKernel<T, kGrouped, 1, kStrips, 0, true>;
 }
 
 Job JobOf(const Pass& pass, const PassPlan& plan) {
@@ -312,7 +352,12 @@ Job JobOf(const Pass& pass, const PassPlan& plan) {
     job.outputs[0] = gating->gate_grad, job.outputs[1] = gating->up_grad;
     job.outputs[plan.inputs - 1] = gating->act;
     job.is_gelu = gating->is_gelu;
+    job.by_row = gating->row_weights, job.weight_grad_parts = gating->weight_grad_parts;
   }
+  if (const auto& gather = pass.gather) {
+    job.inputs[0] = gather->from, job.outputs[0] = gather->to, job.by_row = gather->rows;
+  }
+  job.bands = plan.BandsOf(pass);
   job.mask = plan.strips[plan.count - 1].mask;
   job.m = pass.m, job.width = plan.width, job.stages = plan.stages;
   job.across = plan.across, job.down = plan.down, job.rows = plan.rows;
@@ -330,7 +375,9 @@ Status Launch(const Pass& pass, const Queue& queue) {
   const PassPlan plan(pass, queue.gpu, arena);
   const Grid grid{plan.across * plan.down, kThreads, plan.shared_bytes, 1, Start::kEarly};
   RETURN_IF_ERROR(DispatchHalf(pass.dtype, [&](auto type) {
-    return LaunchKernel(KernelFor<decltype(type)>(plan), grid, queue, JobOf(pass, plan));
+    using T = decltype(type);
+    const auto kernel = pass.groups ? KernelFor<T, true>(plan) : KernelFor<T, false>(plan);
+    return LaunchKernel(kernel, grid, queue, JobOf(pass, plan));
   }));
   return LaunchFinish(pass, plan, queue);
 }

@@ -5,7 +5,9 @@ namespace {
 
 constexpr int kMostStages = 8;
 
-const KernelName kPassKernel{"adapter, one pass"}, kGatingKernel{"adapter, one pass with gating"};
+const KernelName kPassKernel{"adapter, one pass"}, kGatingKernel{"adapter, one pass with gating"},
+    kGroupedKernel{"adapters of experts, one pass"},
+    kGroupedGatingKernel{"adapters of experts, one pass with gating"};
 
 bool Suits(const Products& products, Dtype dtype) {
   const auto is_read = [&](const Adapter& adapter) {
@@ -38,7 +40,8 @@ bool HasInstance(const Pass& pass, const PassPlan& plan) {
 // pass also saves reading x for another adapter, storing a masked x, or reading act.
 bool AreGemmsFaster(const Pass& pass) {
   const Products& first = pass.products[0];
-  return pass.products.size() == 1 && !pass.gating && !first.mask && first.adapter.rank > kRankStep;
+  return !pass.groups && pass.products.size() == 1 && !pass.gating && !first.mask &&
+         first.adapter.rank > kRankStep;
 }
 
 // Returns the number of strips, or 0 if they are too many.
@@ -75,7 +78,14 @@ PassPlan::PassPlan(const Pass& pass, const Gpu& gpu, Arena& arena) {
   while (projections < count && strips[projections].projected) ++projections;
   sums_grads = strips[0].grad.data;
   const int stage_bytes = StageBytes(inputs, sums_grads ? count : 0);
-  stages = Min((gpu.dynamic_shared_bytes() - SumBytes(projections)) / stage_bytes, kMostStages);
+  const auto stages_for = [&](int blocks) {
+    const int static_bytes = gpu.shared_bytes - gpu.dynamic_shared_bytes();
+    const int room = gpu.shared_bytes / blocks - static_bytes - SumBytes(projections);
+    return Min(room / stage_bytes, kMostStages);
+  };
+  // Bands are short, so a second block on the SM hides the start and the end of the first.
+  const int resident = pass.groups && count == 1 && stages_for(2) >= 3 ? 2 : 1;
+  stages = stages_for(resident);
   shared_bytes = SumBytes(projections) + stages * stage_bytes;
   if (stages < 2 || !HasInstance(pass, *this) || AreGemmsFaster(pass)) count = 0;
 
@@ -83,6 +93,11 @@ PassPlan::PassPlan(const Pass& pass, const Gpu& gpu, Arena& arena) {
   across = CeilDiv(width, kColumns);
   rows = RoundUp(CeilDiv(pass.m, Max(gpu.sm_count / across, 1)), kStepRows);
   down = CeilDiv(pass.m, rows);
+  if (pass.groups) {
+    const char* tune = getenv(inputs == 3 ? "TUNE_R3" : sums_grads ? "TUNE_RG" : "TUNE_RP");
+    rows = tune ? atoi(tune) : sums_grads ? 256 : 128;
+    down = BandsOf(pass).count();
+  }
   projected_sums = arena.Take<float>(projections * across * pass.m * kRankStep);
   grad_sums = arena.Take<float>(sums_grads ? count * down * kRankStep * width : 0);
 }
@@ -95,6 +110,7 @@ bool IsFusable(const Pass& pass, const Gpu& gpu) {
 Choice Choose(const Pass& pass, const Gpu& gpu) {
   Arena arena;
   [[maybe_unused]] const PassPlan plan(pass, gpu, arena);
+  if (pass.groups) return {pass.gating ? kGroupedGatingKernel : kGroupedKernel, arena.bytes()};
   return {pass.gating ? kGatingKernel : kPassKernel, arena.bytes()};
 }
 

@@ -1,5 +1,7 @@
 #include "lora/run.h"
 
+#include <stdexcept>
+
 namespace paddle_ext::lora {
 namespace {
 
@@ -42,6 +44,46 @@ void RunAsGemms(const Call& call, Dtype dtype, int64_t m, const Products& produc
   if (grad.data) SumGrad(call, dtype, m, x, products);
 }
 
+// On the CPU, where the groups' sizes can be read.
+void RunEachGroup(const Call& call, const Pass& pass, const Products& whole) {
+  for (int64_t g = 0; g < pass.groups.groups; ++g) {
+    const int64_t first = pass.groups.First(g), m = pass.groups.Size(g);
+    Products own = whole;
+    for (Rows* rows : {&own.x, &own.projected, &own.cofactor})
+      *rows = rows->Below(first, pass.dtype);
+    for (Adapter* adapter : {&own.adapter, &own.grad, &own.next.adapter})
+      *adapter = adapter->OfGroup(g);
+    own.mask = own.mask.From(first * own.width);
+    own.next.out = own.next.out.Below(g * own.next.width, pass.dtype);
+    if (m > 0 || own.grad.data) RunAsGemms(call, pass.dtype, m, own);
+  }
+}
+
+// On a GPU, as the projection and the gradient of as many ranks at a time as the kernel takes.
+void RunInPieces(const Call& call, const Pass& pass, Products whole) {
+  constexpr int kRanks = PassPlan::kMostStrips * kRankStep;
+  for (int64_t rank = 0; rank < whole.adapter.rank; rank += kRanks) {
+    for (const bool projects : {true, false}) {
+      Products piece = whole;
+      piece.adapter = whole.adapter.From(0, rank), piece.grad = whole.grad.From(0, rank);
+      piece.adapter.rank = Min(piece.adapter.rank, kRanks);
+      piece.projected = whole.projected.From(rank, pass.dtype);
+      piece.cofactor = whole.cofactor.From(rank, pass.dtype);
+      (projects ? piece.grad.data : piece.projected.data) = nullptr;
+      if (!piece.projected && !piece.grad.data) continue;
+      if (!TryFused(call, {pass.dtype, pass.m, {piece}, pass.groups})) {
+        throw std::logic_error("the experts' op has let through adapters that no pass takes");
+      }
+      whole.next = {};
+    }
+  }
+}
+
+void RunUnfused(const Call& call, const Pass& pass, const Products& products) {
+  if (!pass.groups) return RunAsGemms(call, pass.dtype, pass.m, products);
+  call.device->gpu() ? RunInPieces(call, pass, products) : RunEachGroup(call, pass, products);
+}
+
 }  // namespace
 
 bool TryFused(const Call& call, const Pass& pass) {
@@ -53,18 +95,36 @@ bool TryFused(const Call& call, const Pass& pass) {
 
 // Each kernel takes as many of the next products as it can, among those that have the same x.
 void RunPass(const Call& call, const Pass& pass) {
-  if (pass.gating) RunElementwise(call, *pass.gating);
+  if (pass.gather) RunElementwise(call, *pass.gather);
+  if (pass.gating) {
+    RunElementwise(call, WeightGradParts{*pass.gating});
+    RunElementwise(call, *pass.gating);
+  }
   const auto end = pass.products.end();
   for (auto first = pass.products.begin(), last = first; first != end; first = last) {
     while (last != end && last->x.data == first->x.data && last->width == first->width) ++last;
-    while (last != first && !TryFused(call, {pass.dtype, pass.m, {first, last}})) --last;
-    if (last == first) RunAsGemms(call, pass.dtype, pass.m, *last++);
+    while (last != first && !TryFused(call, {pass.dtype, pass.m, {first, last}, pass.groups}))
+      --last;
+    if (last == first) RunUnfused(call, pass, *last++);
   }
 }
 
+void RunGating(const Call& call, const Pass& pass, bool reads_act) {
+  Pass fused = pass;
+  if (!reads_act) fused.gating->act = {};
+  if (!TryFused(call, fused)) RunPass(call, pass);
+}
+
 void RunMaskedUpdate(const Call& call, const MaskedUpdate& update) {
-  const auto& [dtype, m, width, rank, left, right, mask, out, accumulate] = update;
+  const auto& [dtype, m, width, rank, left, right, mask, out, accumulate, groups] = update;
   if (mask && call.device->gpu() && update.IsFusable()) return call.Submit(update);
+  for (int64_t g = 0; groups && g < groups.groups; ++g) {
+    const int64_t first = groups.First(g);
+    RunMaskedUpdate(call, {dtype, groups.Size(g), width, rank, left.Below(first, dtype),
+                           right.Below(g * width, dtype), mask.From(first * width),
+                           Advance(out, first * width, dtype), accumulate});
+  }
+  if (groups || m == 0) return;
   const ScratchScope scope(*call.device);
   void* product = mask ? call.Scratch(m * width, dtype) : out;
   Gemm gemm{dtype,   m,    width, rank, {left.data, left.stride}, {right.data, right.stride, true},

@@ -14,7 +14,6 @@
 namespace paddle_ext::moe {
 
 using quantized_gemm::Grouped;
-using quantized_gemm::TokenGroups;
 
 template <typename Format>
 struct ExpertFfn {
@@ -51,8 +50,10 @@ struct FfnWorkspace {
   template <typename Format>
   FfnWorkspace(const ExpertFfn<Format>& ffn, const Gpu& gpu, Arena& arena)
       : plan(ffn.Down({ffn.groups}, nullptr).MakePlan(gpu)),
-        scheduler{ffn.groups, arena.Take<int>(1), arena.Take<Grouped::Tile>(plan.tiles_down)},
-        activations(arena.Take<uint16_t>(ffn.groups.tokens * ffn.inner())) {}
+        scheduler{ffn.groups},
+        activations(arena.Take<uint16_t>(ffn.groups.tokens * ffn.inner())) {
+    scheduler.TakeList(plan, arena);
+  }
 };
 
 template <typename Format>

@@ -7,3 +7,9 @@ namespace paddle_ext::moe {
 template Status Launch(const ExpertFfn<wintx::InterleavedInt2>&, const Queue&);
 
 }  // namespace paddle_ext::moe
+
+namespace paddle_ext::quantized_gemm {
+
+template Status Launch(const Kernel<wintx::InterleavedInt2>&, const Queue&);
+
+}  // namespace paddle_ext::quantized_gemm

@@ -1,7 +1,8 @@
 // moe_expert_ffn_wint2 and moe_expert_ffn, with FastDeploy's names. They differ only in how they
 // read a layer's weight.
+#include "lora/run.h"
 #include "moe/ffn.h"
-#include "op/checks.h"
+#include "moe/limits.h"
 #include "op/register.h"
 #include "weight_only/weight_only.h"
 #include "wintx/wintx.h"
@@ -123,7 +124,7 @@ void InferShapes(Call& call) {
   };
   check_layer(kUpGate, {hidden, both});
   check_layer(kDown, {Scaled(both, 1, 2), hidden});
-  call.SetShape("output_tensor", x.shape);
+  call.SetShape("output_tensor", x.shape), call.SetShape("permute_input_grad", x.shape);
 }
 
 template <typename Weights>
@@ -136,7 +137,7 @@ void InferDtypes(Call& call) {
     Weights::CheckDtypes(call, layer);
     CheckSameDtype(Of(call, layer, "_scale"), x);
   }
-  call.SetDtype("output_tensor", x.dtype);
+  call.outputs[0].dtype = x.dtype;
 }
 
 void CheckCounts(const TokenGroups& groups) {
@@ -148,15 +149,24 @@ void CheckCounts(const TokenGroups& groups) {
   }
 }
 
-// The GPU's kernels count rows, tiles and the rows of the packed weights in 32 bits. `side` is the
-// larger of H and 2 * I.
-void CheckGpuLimits(const Call& call, const TokenGroups& groups, int64_t side) {
-  constexpr int64_t kMaxSide = 1 << 24, kMaxArea = kMaxSide << 9;
-  const int64_t rows = groups.tokens;
-  if (Max(side, rows) <= kMaxSide && (rows + 16 * groups.groups) * side <= kMaxArea) return;
-  Refuse("permute_input has shape ", call["permute_input"].shape, " and up_gate_proj_weight ",
-         call["up_gate_proj_weight"].shape, "; on a GPU, rows, H and 2 * I must each be at most ",
-         "2^24, and (rows + 16 * E) * max(H, 2 * I) at most 2^33");
+// The gradient of x alone. The forward has kept nothing, so gate and up are made again.
+template <typename Format>
+void RunGrad(const Call& call, const ExpertFfn<Format>& ffn) {
+  using Kernel = quantized_gemm::Kernel<Format>;
+  const Dtype dtype = ffn.down.dtype;
+  const int64_t m = ffn.groups.tokens, hidden = ffn.hidden(), inner = ffn.inner();
+  void *wide = call.Zeros(m * 2 * inner, dtype), *act_grad = call.Zeros(m * inner, dtype);
+  const void* dy = call["output_tensor_grad"].data;
+  call.ZeroOutputs();
+  call.Execute(Kernel{
+      {dtype, false, m, hidden, 2 * inner, ffn.x, wide}, ffn.up_gate, {ffn.groups}, {{ffn.bias}}});
+  call.Execute(Kernel{{dtype, true, m, hidden, inner, dy, act_grad}, ffn.down, {ffn.groups}});
+  const Rows gate{wide, 2 * inner}, up = gate.From(inner, dtype);
+  lora::RunElementwise(
+      call, lora::Gating{dtype, false, m, inner, gate, up, {}, {act_grad, inner}, gate, up});
+  call.Execute(Kernel{{dtype, true, m, 2 * inner, hidden, wide, call["permute_input_grad"].data},
+                      ffn.up_gate,
+                      {ffn.groups}});
 }
 
 template <typename Weights>
@@ -168,9 +178,10 @@ void Run(const Call& call) {
   Weights::Visit(call, [&](auto up_gate, auto down) {
     const ExpertFfn<decltype(down)> ffn{
         groups, up_gate, down, x.data, call["up_gate_proj_bias"].data, call["output_tensor"].data};
-    call.device->gpu() ? CheckGpuLimits(call, groups, Max(ffn.hidden(), 2 * ffn.inner()))
-                       : CheckCounts(groups);
-    call.Execute(ffn);
+    call.device->gpu()
+        ? CheckGpuLimits(x, call["up_gate_proj_weight"], groups, Max(ffn.hidden(), 2 * ffn.inner()))
+        : CheckCounts(groups);
+    call["output_tensor_grad"] ? RunGrad(call, ffn) : call.Execute(ffn);
   });
 }
 
@@ -201,7 +212,15 @@ const Op kInt2Ffn =
 const Op kWeightOnlyFfn =
     MakeOp<WeightOnlyWeights>("moe_expert_ffn", {}, {{"quant_method", AttrType::kString}});
 
-const bool kRegistered[] = {Register<kInt2Ffn>(), Register<kWeightOnlyFfn>()};
+template <const Op& kOp>
+bool RegisterFfn() {
+  std::vector<std::string> inputs;
+  for (const Input& input : kOp.inputs) inputs.push_back(input.name);
+  return RegisterDifferentiable<kOp>({{"permute_input", inputs}}, {{"output_tensor_grad"}},
+                                     kOp.steps);
+}
+
+const bool kRegistered[] = {RegisterFfn<kInt2Ffn>(), RegisterFfn<kWeightOnlyFfn>()};
 
 }  // namespace
 }  // namespace paddle_ext::moe

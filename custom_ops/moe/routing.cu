@@ -1,4 +1,4 @@
-// Sends tokens to their experts and combines the results (MoeDispatch and MoeCombine in routing.h).
+// Sends tokens to their experts and combines the results (routing.h).
 //
 // A warp chooses one token's experts. A block for each expert then numbers its slots in order,
 // which is a stable counting sort, and rows move with a thread for each vector.
@@ -49,32 +49,28 @@ __global__ void __launch_bounds__(kChooseThreads) ChooseExperts(MoeDispatch job,
   for (int j = lane; j < job.top_k && job.normalize; j += kWarp) weights[j] /= chosen;
 }
 
-// The sum of `value` over the threads before this one, and over all of them.
-DEVICE int2 BlockScan(int value) {
-  __shared__ int by_warp[kSortThreads / kWarp];
-  const int through = WarpInclusiveSum(value);
-  __syncthreads();
-  if (threadIdx.x % kWarp == kWarp - 1) by_warp[threadIdx.x / kWarp] = through;
-  __syncthreads();
-  const int total = by_warp[threadIdx.x % kWarp];
-  return {WarpSum(threadIdx.x % kWarp < threadIdx.x / kWarp ? total : 0) + through - value,
-          WarpSum(total)};
-}
-
-// Each thread takes a run of consecutive slots.
-__global__ void __launch_bounds__(kSortThreads) SortSlots(MoeDispatch job, const int* choices) {
-  const int expert = blockIdx.x;
-  const int64_t run = CeilDiv(job.slots(), kSortThreads), first = threadIdx.x * run;
-  const int64_t end = Min(first + run, job.slots());
+// Each warp takes a run of consecutive slots. It counts them, and then numbers its expert's.
+__global__ void __launch_bounds__(kSortThreads) NumberSlots(SortSlots job) {
+  constexpr int kWarps = kSortThreads / kWarp;
+  __shared__ int2 by_warp[kWarps];
+  const int expert = blockIdx.x, warp = threadIdx.x / kWarp, lane = threadIdx.x % kWarp;
+  const int64_t run = CeilDiv(job.slots, kSortThreads) * kWarp, first = warp * run;
+  const int64_t end = Min(first + run, job.slots);
   int lower = 0, own = 0;
-  for (int64_t slot = first; slot < end; ++slot) {
-    lower += choices[slot] < expert, own += choices[slot] == expert;
+#pragma unroll 8
+  for (int64_t slot = first + lane; slot < end; slot += kWarp) {
+    lower += job.ExpertAt(slot) < expert, own += job.ExpertAt(slot) == expert;
   }
-  const int start = BlockScan(lower).y;
-  const auto [before, count] = BlockScan(own);
-  if (threadIdx.x == 0) job.prefix_sum[expert] = start + count;
-  for (int64_t slot = first, row = start + before; slot < end; ++slot) {
-    if (choices[slot] == expert) job.rows[slot] = row++;
+  lower = WarpSum(lower), own = WarpSum(own);
+  if (lane == 0) by_warp[warp] = {lower, own};
+  __syncthreads();
+  int row = WarpSum(by_warp[lane].x + (lane < warp ? by_warp[lane].y : 0));
+  if (threadIdx.x == kSortThreads - 1) job.ends[expert] = row + own;
+  for (int64_t slot = first + lane; slot - lane < end; slot += kWarp) {
+    const bool is_own = slot < end && job.ExpertAt(slot) == expert;
+    const unsigned lanes = __ballot_sync(~0u, is_own);
+    if (is_own) job.Place(slot, row + __popc(lanes & ((1u << lane) - 1)));
+    row += __popc(lanes);
   }
 }
 
@@ -107,7 +103,7 @@ struct Gather {
       Vector<T, N> values{};
       if (inside)
         values = values.Load(static_cast<const T*>(job.sorted) + row * job.width + column);
-      const float weight = inside ? job.weights[slot] : NAN;
+      const float weight = !inside ? NAN : job.weights ? job.weights[slot] : 1;
 #pragma unroll
       for (int i = 0; i < N; ++i) sums[i] += weight * values[i];
     }
@@ -127,11 +123,15 @@ Status LaunchForEachVector(const Job& job, const Queue& queue) {
 
 }  // namespace
 
+Status Launch(const SortSlots& job, const Queue& queue) {
+  return LaunchKernel(NumberSlots, {job.experts, kSortThreads}, queue, job);
+}
+
 Status Launch(const MoeDispatch& job, const Queue& queue) {
   int* choices = static_cast<int*>(queue.workspace);
   const Grid warps{CeilDiv(job.tokens, kChooseThreads / kWarp), kChooseThreads};
   RETURN_IF_ERROR(LaunchKernel(ChooseExperts, warps, queue, job, choices));
-  RETURN_IF_ERROR(LaunchKernel(SortSlots, {job.experts, kSortThreads}, queue, job, choices));
+  RETURN_IF_ERROR(Launch(SortOf(job, choices), queue));
   return LaunchForEachVector<Scatter>(job, queue);
 }
 

@@ -31,15 +31,19 @@ void ChooseExperts(const MoeDispatch& job, int64_t token, int* choices) {
 
 }  // namespace
 
+void RunOnCpu(const SortSlots& job) {
+  std::vector<int64_t> next(job.experts + 1);
+  for (int64_t slot = 0; slot < job.slots; ++slot) ++next[job.ExpertAt(slot) + 1];
+  std::partial_sum(next.begin(), next.end(), next.begin());
+  std::copy(next.begin() + 1, next.end(), job.ends);
+  for (int64_t slot = 0; slot < job.slots; ++slot) job.Place(slot, next[job.ExpertAt(slot)]++);
+}
+
 void RunOnCpu(const MoeDispatch& job) {
   std::vector<int> choices(job.slots());
   ParallelForEach(job.tokens, 32 * job.experts,
                   [&](int64_t token) { ChooseExperts(job, token, &choices[token * job.top_k]); });
-  std::vector<int64_t> next(job.experts + 1);
-  for (const int expert : choices) ++next[expert + 1];
-  std::partial_sum(next.begin(), next.end(), next.begin());
-  std::copy(next.begin() + 1, next.end(), job.prefix_sum);
-  for (int64_t slot = 0; slot < job.slots(); ++slot) job.rows[slot] = next[choices[slot]]++;
+  RunOnCpu(SortOf(job, choices.data()));
   ParallelForEach(job.slots(), job.width, [&](int64_t slot) {
     memcpy(Advance(job.sorted, job.rows[slot] * job.width, job.dtype),
            Advance(job.x, slot / job.top_k * job.width, job.dtype), job.width * SizeOf(job.dtype));
@@ -53,7 +57,8 @@ void RunOnCpu(const MoeCombine& job) {
       std::vector<float> sums(job.width);
       for (int64_t slot = token * job.top_k; slot < (token + 1) * job.top_k; ++slot) {
         const T* values = static_cast<const T*>(job.sorted) + job.rows[slot] * job.width;
-        for (int64_t i = 0; i < job.width; ++i) sums[i] += job.weights[slot] * Widen(values[i]);
+        const float weight = job.weights ? job.weights[slot] : 1;
+        for (int64_t i = 0; i < job.width; ++i) sums[i] += weight * Widen(values[i]);
       }
       std::transform(sums.begin(), sums.end(), static_cast<T*>(job.out) + token * job.width,
                      Narrow<T>);

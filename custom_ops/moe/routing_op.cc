@@ -1,10 +1,13 @@
-// moe_dispatch and moe_combine.
-#include "moe/routing.h"
+// moe_dispatch and moe_combine, and their gradients.
+#include "lora/run.h"
+#include "moe/routing_grad.h"
 #include "op/checks.h"
 #include "op/register.h"
 
 namespace paddle_ext::moe {
 namespace {
+
+using lora::RunElementwise;
 
 namespace dispatch {
 
@@ -40,15 +43,51 @@ void InferDtypes(Call& call) {
   call.SetDtype("rows", Dtype::kInt32);
 }
 
-void Run(const Call& call) {
-  const Arg &x = call["x"], &logits = call["logits"];
-  call.Execute(MoeDispatch{
-      x.dtype, x.shape[0], x.shape[1], static_cast<int>(logits.shape[1]), call.attr<int>("top_k"),
-      call.attr<bool>("normalize"), x.data, static_cast<const float*>(logits.data),
-      static_cast<const float*>(call["bias"].data), call["sorted"].data,
-      static_cast<int64_t*>(call["prefix_sum"].data), static_cast<float*>(call["weights"].data),
-      static_cast<int32_t*>(call["rows"].data)});
+MoeDispatch JobOf(const Call& call, const Arg& x) {
+  const Arg& logits = call["logits"];
+  return {x.dtype,
+          x.shape[0],
+          x.shape[1],
+          static_cast<int>(logits.shape[1]),
+          call.attr<int>("top_k"),
+          call.attr<bool>("normalize"),
+          x.data,
+          static_cast<const float*>(logits.data),
+          static_cast<const float*>(call["bias"].data),
+          call["sorted"].data,
+          static_cast<int64_t*>(call["prefix_sum"].data),
+          static_cast<float*>(call["weights"].data),
+          static_cast<int32_t*>(call["rows"].data)};
 }
+
+void Run(const Call& call) { call.Execute(JobOf(call, call["x"])); }
+
+// An output whose gradient is absent went unused.
+void RunGrad(const Call& call) {
+  const Arg &x_grad = call["x_grad"], &sorted_grad = call["sorted_grad"];
+  const Arg &logits_grad = call["logits_grad"], &weights_grad = call["weights_grad"];
+  if (!sorted_grad || !weights_grad) call.ZeroOutputs();
+  if (x_grad && sorted_grad) {
+    call.Execute(MoeCombine{x_grad.dtype, x_grad.shape[0], x_grad.shape[1], call.attr<int>("top_k"),
+                            sorted_grad.shape[0], sorted_grad.data, nullptr,
+                            static_cast<const int32_t*>(call["rows"].data), x_grad.data});
+  }
+  if (logits_grad && weights_grad) {
+    RunElementwise(
+        call, LogitsGrad{JobOf(call, call["logits"]), static_cast<const float*>(weights_grad.data),
+                         static_cast<float*>(logits_grad.data)});
+  }
+}
+
+constexpr Steps kGradSteps{[](Call& call) {
+                             call.SetShape("x_grad", call["x"].shape);
+                             call.SetShape("logits_grad", call["logits"].shape);
+                           },
+                           [](Call& call) {
+                             call.SetDtype("x_grad", call["x"].dtype);
+                             call.SetDtype("logits_grad", Dtype::kFloat32);
+                           },
+                           RunGrad};
 
 }  // namespace dispatch
 
@@ -60,6 +99,10 @@ void InferShapes(Call& call) {
   CheckRank(weights, 2, "[tokens, top_k]");
   CheckShape(call["rows"], weights.shape, "the shape of weights");
   call.SetShape("out", {weights.shape[0], sorted.shape[1]});
+  call.SetShape("sorted_grad", sorted.shape), call.SetShape("weights_grad", weights.shape);
+  if (call["out_grad"] && weights.numel() > INT32_MAX) {
+    Refuse("weights has shape ", weights.shape, "; for a gradient it must have below 2^31 values");
+  }
 }
 
 void InferDtypes(Call& call) {
@@ -67,6 +110,25 @@ void InferDtypes(Call& call) {
   CheckDtype(call["weights"], {Dtype::kFloat32});
   CheckDtype(call["rows"], {Dtype::kInt32});
   call.SetDtype("out", call["sorted"].dtype);
+  call.SetDtype("sorted_grad", call["sorted"].dtype),
+      call.SetDtype("weights_grad", Dtype::kFloat32);
+}
+
+void RunGrad(const Call& call, const MoeCombine& job) {
+  const void* dy = call["out_grad"].data;
+  if (const Arg& grad = call["weights_grad"]) {
+    CombineDots dots{job, dy};
+    dots.parts = static_cast<float*>(call.Scratch(dots.count(), Dtype::kFloat32));
+    RunElementwise(call, dots);
+    RunElementwise(call, SumParts{job.dtype, grad.numel(), dots.part_count(), nullptr, dots.parts,
+                                  static_cast<float*>(grad.data)});
+  }
+  if (const Arg& grad = call["sorted_grad"]) {
+    const FindReaders readers{
+        job, static_cast<FindReaders::Span*>(call.Zeros(2 * job.sorted_rows, Dtype::kInt32))};
+    RunElementwise(call, readers);
+    RunElementwise(call, SortedGrad{readers, dy, grad.data});
+  }
 }
 
 void Run(const Call& call) {
@@ -85,7 +147,7 @@ void Run(const Call& call) {
     Refuse("rows[", slot / job.top_k, ", ", slot % job.top_k, "] is ", job.rows[slot],
            "; it must be one of the ", job.sorted_rows, " rows of sorted");
   }
-  call.Execute(job);
+  call["out_grad"] ? RunGrad(call, job) : call.Execute(job);
 }
 
 }  // namespace combine
@@ -101,7 +163,14 @@ const Op kCombine{"moe_combine",
                   {},
                   {combine::InferShapes, combine::InferDtypes, combine::Run}};
 
-const bool kRegistered[] = {Register<kDispatch>(), Register<kCombine>()};
+const std::vector<std::string> kCombined = {"sorted", "weights", "rows"};
+
+const bool kRegistered[] = {
+    RegisterDifferentiable<kDispatch>(
+        {{"x", {"x", "rows"}}, {"logits", {"logits", "prefix_sum", "weights", "rows"}}},
+        {Optional("sorted_grad"), Optional("weights_grad")}, dispatch::kGradSteps),
+    RegisterDifferentiable<kCombine>({{"sorted", kCombined}, {"weights", kCombined}},
+                                     {{"out_grad"}}, kCombine.steps)};
 
 }  // namespace
 }  // namespace paddle_ext::moe

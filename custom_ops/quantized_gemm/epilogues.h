@@ -32,7 +32,8 @@ struct AddBias {
 };
 
 // result = sum + left @ right^T + bias: a linear layer, and a LoRA adapter's update if it has one.
-// The update is a GEMM itself, so each mainloop adds it to the sums in its own way.
+// The update is a GEMM itself, so each mainloop adds it to the sums in its own way. A stack has a
+// `right` for each matrix.
 //
 // With `onto_out`, the rounded result then meets what `out` holds. In a backward that is the
 // gradient from the layer's siblings, and the two are added. In a forward it is a gated MLP's gate,

@@ -7,9 +7,10 @@
 // A format is a struct that points to a packed weight, or to a stack of them. It has:
 //
 //   dtype, sizes()                          the dtype that it dequantizes to, and its WeightSizes
-//   SetScales(data)                         points it at other scales, of `dtype`. Only a layer
-//                                           needs it (linear_steps.h).
-//   kStacks                                 whether its Decoder can pick a matrix from a stack
+//   SetScales(data), SetMatrices(count)     point it at other scales, of `dtype`, and make it the
+//                                           first of a stack. Only a layer needs them
+//                                           (linear_steps.h).
+//   kOnlyStacks                             whether it never serves a linear layer
 //   Cost(backward)                          a constexpr FormatCost, for the planner
 //   DequantizeOnCpu(matrix, panel, out)     writes a panel in fp32, with each value rounded to the
 //                                           GEMM's dtype, and returns an Operand for it
@@ -17,7 +18,7 @@
 //   DotOnCpu(matrix, panel, dots)           multiplies few tokens by a panel without storing it
 //   LaunchDequantize(panel, out, &operand, queue)
 //                                           DequantizeOnCpu on a GPU, in the GEMM's dtype. Only a
-//                                           Dense scheduler needs it.
+//                                           linear layer needs it.
 //   template <typename Tile> class Decoder  dequantizes in registers (tile.cuh)
 //   template <typename T> class Reader      the same without shared memory (mainloop_direct.cuh),
 //                                           if its FormatCost has a piece_depth
@@ -33,16 +34,18 @@
 
 namespace paddle_ext::quantized_gemm {
 
-template <typename Format_, typename Scheduler_ = Dense, typename Epilogue_ = LowRankUpdate>
+template <typename Format>
+using SchedulerFor = std::conditional_t<Format::kOnlyStacks, Grouped, DenseOrGrouped>;
+
+template <typename Format_, typename Scheduler_ = SchedulerFor<Format_>,
+          typename Epilogue_ = LowRankUpdate>
 struct Kernel : Problem {
   using Format = Format_;
   using Scheduler = Scheduler_;
   using Epilogue = Epilogue_;
 
-  // cuBLAS multiplies by one matrix, and has the bias as its own epilogue.
-  static constexpr bool kSuitsCublas =
-      std::is_same_v<Scheduler, Dense> && std::is_same_v<Epilogue, LowRankUpdate>;
-  static_assert(std::is_same_v<Scheduler, Dense> || Format::kStacks);
+  // Such a kernel also has cuBLAS, the direct mainloop and every tile.
+  static constexpr bool kServesLayers = std::is_same_v<Scheduler, DenseOrGrouped>;
 
   Format weight;
   Scheduler scheduler;
@@ -50,23 +53,24 @@ struct Kernel : Problem {
 
   Plan MakePlan(const Gpu& gpu) const {
     Cublas cublas = Cublas::kCannot;
-    if constexpr (kSuitsCublas) cublas = epilogue.update.rank ? Cublas::kAfterUpdate : Cublas::kCan;
+    if constexpr (kServesLayers)
+      cublas = epilogue.update.rank ? Cublas::kAfterUpdate : Cublas::kCan;
     return scheduler.MakePlan(*this, Format::Cost(backward), cublas, gpu);
   }
 };
 
-// A format that lacks some mainloops overloads this.
-template <typename... Parts>
-Plan PlanFor(const Kernel<Parts...>& kernel, const Gpu& gpu) {
-  return kernel.MakePlan(gpu);
-}
-
 template <typename... Parts>
 Choice Choose(const Kernel<Parts...>& kernel, const Gpu& gpu) {
-  return Choose(kernel, PlanFor(kernel, gpu), gpu);
+  const Plan plan = kernel.MakePlan(gpu);
+  const Choice choice = Choose(kernel, plan, gpu);
+  if (!kernel.scheduler.groups) return choice;
+  Arena arena;
+  Grouped().TakeList(plan, arena);
+  return {choice.kernel, arena.bytes()};
 }
 
-// Defined in launch.cuh. A .cu file instantiates it for each combination that an op uses.
+// Defined in launch.cuh. A .cu file instantiates it for each combination that an op uses. A
+// scheduler that has groups and no list yet gets one in the workspace.
 template <typename Format, typename Scheduler, typename Epilogue>
 Status Launch(const Kernel<Format, Scheduler, Epilogue>& kernel, const Queue& queue);
 
@@ -81,7 +85,8 @@ struct Dots {
 
 // One matrix of a format, as the CPU's mainloop sees it. `dot` is empty if the format has none.
 struct CpuMatrix {
-  int64_t index;
+  int64_t index, first_token;
+  bool is_expert;
   std::function<Operand(const Panel&, float*)> dequantize;
   std::function<void(const Panel&, const Dots&)> dot;
 };
@@ -97,7 +102,7 @@ void RunOnCpu(const Kernel<Format, Scheduler, Epilogue>& kernel) {
     part.m = tokens;
     part.in = Advance(kernel.in, first * kernel.depth, kernel.dtype);
     part.out = Advance(kernel.out, first * (kernel.width / Epilogue::kSums), kernel.dtype);
-    CpuMatrix matrix{index};
+    CpuMatrix matrix{index, first, bool(kernel.scheduler.groups)};
     matrix.dequantize = [&](auto... rest) { return kernel.weight.DequantizeOnCpu(index, rest...); };
     if constexpr (Format::kDotsOnCpu) {
       matrix.dot = [&](auto... rest) { kernel.weight.DotOnCpu(index, rest...); };

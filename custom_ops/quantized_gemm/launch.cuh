@@ -13,7 +13,7 @@ namespace paddle_ext::quantized_gemm {
 // Finds the plan's tile among those of kMainloop, from kIndex on.
 template <bool kBackward, Mainloop kMainloop, int kIndex = 0, typename Kernel>
 Status LaunchMainloop(const Kernel& kernel, const Plan& plan, const Queue& queue) {
-  constexpr bool kDense = std::is_same_v<typename Kernel::Scheduler, Dense>;
+  constexpr bool kDense = Kernel::kServesLayers;
   if constexpr (kIndex + 1 < TileCount(kMainloop)) {
     if (plan.tile != kIndex) {
       return LaunchMainloop<kBackward, kMainloop, kIndex + 1>(kernel, plan, queue);
@@ -57,15 +57,23 @@ Status LaunchGrad(const Kernel<Format>& kernel, const Plan& plan, const Queue& q
   return LaunchFused<true>(kernel, plan, queue);
 }
 
-// Only the plain linear layer has a backward, so no other combination compiles kernels for one.
+// Only LowRankUpdate has a backward, so no other epilogue compiles kernels for one.
 template <typename Format, typename Scheduler, typename Epilogue>
-Status Launch(const Kernel<Format, Scheduler, Epilogue>& kernel, const Queue& queue) {
+Status Launch(const Kernel<Format, Scheduler, Epilogue>& given, const Queue& queue) {
+  Kernel<Format, Scheduler, Epilogue> kernel = given;
   const Plan plan = kernel.MakePlan(queue.gpu);
-  if constexpr (Kernel<Format, Scheduler, Epilogue>::kSuitsCublas) {
+  if (kernel.scheduler.groups && !kernel.scheduler.tiles) {
+    Arena arena(queue.workspace);
+    kernel.scheduler.TakeList(plan, arena);
+    RETURN_IF_ERROR(LaunchTileList(kernel.scheduler, plan, kernel.out, kernel.width, queue));
+  }
+  if constexpr (decltype(kernel)::kServesLayers) {
     if (plan.mainloop == Mainloop::kDequantize) return LaunchCublas(kernel, queue);
+  }
+  if constexpr (kHasUpdate<Epilogue>) {
     if (kernel.backward) return LaunchGrad(kernel, plan, queue);
   }
-  if (kernel.backward) return {"this scheduler and epilogue have no backward"};
+  if (kernel.backward) return {"this epilogue has no backward"};
   return LaunchFused<false>(kernel, plan, queue);
 }
 

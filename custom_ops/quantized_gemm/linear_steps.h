@@ -27,7 +27,8 @@ struct WeightSteps {
   WeightSizes (*features)(const Call&);  // Checks the shapes, and returns the sizes of x and out.
   WeightSizes (*stored)(const Call&);    // The same with their padding.
   Dtype (*gemm_dtype)(const Call&, const Arg& x);  // Checks the dtypes.
-  void (*multiply)(const Call&, const Problem&, const LowRankUpdate&);
+  // With groups, each of the call's tensors is the first of a stack.
+  void (*multiply)(const Call&, const Problem&, const LowRankUpdate&, const TokenGroups&);
   // Whether this forward may have LowRankUpdate::onto_out.
   bool (*can_gate)(const Call&, const Problem&, const LowRankUpdate&);
   bool is_float = false, is_transposed = false;
@@ -104,15 +105,18 @@ class LinearSteps {
       kernel.weight.has_fp16_scales = gpu && kernel.MakePlan(*gpu).mainloop == Mainloop::kDirect;
       if (kernel.weight.has_fp16_scales) return kernel;
     }
-    const Arg& scale = Weight::CheckDtypes(call);
+    Arg scale = Weight::CheckDtypes(call);
+    scale.shape.insert(scale.shape.begin(), kernel.scheduler.groups.groups);
     kernel.weight.SetScales(ReadAs(call, scale, kernel.dtype, scale.shape.back()));
     return kernel;
   }
 
-  static void Multiply(const Call& call, const Problem& problem, const LowRankUpdate& epilogue) {
+  static void Multiply(const Call& call, const Problem& problem, const LowRankUpdate& epilogue,
+                       const TokenGroups& groups = {}) {
     Weight::Visit(call, [&](auto weight) {
+      weight.SetMatrices(groups.groups);
       const auto kernel =
-          WithRoundedScales<decltype(weight)>(call, {problem, weight, Dense{}, epilogue});
+          WithRoundedScales<decltype(weight)>(call, {problem, weight, {groups}, epilogue});
       problem.backward ? Weight::ExecuteGrad(call, kernel) : call.Execute(kernel);
     });
   }
@@ -121,8 +125,8 @@ class LinearSteps {
     bool is_fused = true;
     if (const Gpu* gpu = call.device->gpu()) {
       Weight::Visit(call, [&](auto weight) {
-        const Kernel<decltype(weight)> kernel{problem, weight, Dense{}, epilogue};
-        is_fused = PlanFor(kernel, *gpu).mainloop != Mainloop::kDequantize;
+        const Kernel<decltype(weight)> kernel{problem, weight, {}, epilogue};
+        is_fused = kernel.MakePlan(*gpu).mainloop != Mainloop::kDequantize;
       });
     }
     return is_fused;

@@ -55,6 +55,10 @@ void Multiply(const Problem& problem, const CpuMatrix& matrix, const Epilogue& e
   const bool dots = matrix.dot && !problem.backward && m <= kMostDotTokens;
   LowRank update{};
   if constexpr (kHasUpdate<Epilogue>) update = epilogue.update;
+  if (update.rank > 0) {
+    update.left = Advance(update.left, matrix.first_token * update.rank, problem.dtype);
+    update.right = Advance(update.right, matrix.index * columns * update.rank, problem.dtype);
+  }
   const std::vector<float> in = Widened<T>(problem.in, m * depth),
                            left = Widened<T>(update.left, m * update.rank),
                            right = Widened<T>(update.right, columns * update.rank);
@@ -68,7 +72,7 @@ void Multiply(const Problem& problem, const CpuMatrix& matrix, const Epilogue& e
         const Panel panel = problem.PanelAt(section * columns + first, count);
         float* own = &sums[section * m * count];
         if (dots) {
-          matrix.dot(panel, {in.data(), m, !kHasUpdate<Epilogue> || m > kMostUnroundedTokens, own});
+          matrix.dot(panel, {in.data(), m, matrix.is_expert || m > kMostUnroundedTokens, own});
         } else {
           RunOnCpu(Gemm{Dtype::kFloat32, m, count, depth, Operand{in.data(), depth},
                         problem.AsOperand(matrix.dequantize(panel, buffer.data())), own, count});

@@ -112,6 +112,12 @@ class CostModel {
                     kExposedMmaToken * tokens + dequantize);
   }
 
+  double WholeTile(const Plan& plan) const {
+    const TileShape shape = plan.shape();
+    return plan.steps * shape.depth / 16 * Slice(plan) +
+           (kEpilogue + kEpilogueToken * shape.tokens) / shape.blocks_per_sm;
+  }
+
   double Fused(const Plan& plan) const {
     const int tokens = plan.shape().tokens, resident = BlocksPerSm(plan, cost_, gpu_);
     double multiplying = 0, others = 0;
@@ -250,18 +256,20 @@ Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, co
 
 // The groups' sizes are taken to scatter as they would if each token chose its groups at random.
 Plan PlanGrouped(const Problem& problem, const FormatCost& cost, double mean, int64_t most,
-                 const Gpu& gpu) {
+                 bool has_dense_tiles, const Gpu& gpu) {
   Plan best{};
   double fewest = INFINITY;
   const CostModel model(problem, cost, gpu);
   const int64_t likely = Min(most, std::ceil(mean + 1.5 * std::sqrt(mean)));
-  const Mainloop mainloop = TiledMainloop(cost, likely, false, gpu);
-  ForEachTile(problem, cost, gpu, mainloop, false, [&](const Plan& plan) {
+  const Mainloop mainloop = TiledMainloop(cost, has_dense_tiles ? INT32_MAX : likely, false, gpu);
+  ForEachTile(problem, cost, gpu, mainloop, has_dense_tiles, [&](const Plan& plan) {
+    const double each = has_dense_tiles ? model.WholeTile(plan) : model.Slice(plan);
     double cycles = 0;
     for (const double deviations : {-1.5, -0.7, -0.2, 0.2, 0.7, 1.5}) {
       const int64_t size = Clamp(std::ceil(mean + deviations * std::sqrt(mean)), 1, most);
-      cycles += CeilDiv(size, plan.shape().tokens) * model.Slice(plan);
+      cycles += CeilDiv(size, plan.shape().tokens) * each;
     }
+    if (const char* t = getenv("TUNE_TILE"); t && atoi(t) == plan.shape().tokens) cycles = 0;
     if (cycles < fewest) best = plan, fewest = cycles;
   });
   return best;

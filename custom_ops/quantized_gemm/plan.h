@@ -13,8 +13,7 @@ enum class Mainloop { kDequantize, kMma, kWgmma, kGemv, kDirect };
 // A thread block of a fused mainloop computes `tokens` by kTileWidth sums, `depth` at a step.
 struct TileShape {
   int tokens, depth, warps, blocks_per_sm;
-  bool dense_only =
-      false;  // It only helps to fill whole waves, which groups of tokens cannot plan.
+  bool dense_only = false;  // Kernels that serve only groups of tokens do without it.
 };
 
 inline constexpr int kTileWidth = 128;
@@ -103,9 +102,10 @@ enum class Cublas { kCannot, kCan, kAfterUpdate };
 Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, const Gpu& gpu);
 
 // The fastest tile for groups of tokens whose sizes only the GPU knows. They have this mean, and
-// none is larger than `most`. The caller fills in tiles_down.
+// none is larger than `most`. Without the dense tiles, the choice does not depend on the sizes of
+// the matrices. The caller fills in tiles_down.
 Plan PlanGrouped(const Problem& problem, const FormatCost& cost, double mean, int64_t most,
-                 const Gpu& gpu);
+                 bool has_dense_tiles, const Gpu& gpu);
 
 Choice Choose(const Problem& problem, const Plan& plan, const Gpu& gpu);
 

@@ -10,6 +10,7 @@
 //   At(problem, plan, tokens, index)          one of them, for a tile of this many tokens
 #pragma once
 
+#include "common/groups.h"
 #include "quantized_gemm/plan.h"
 
 namespace paddle_ext::quantized_gemm {
@@ -76,26 +77,6 @@ struct Dense {
   }
 };
 
-// Which tokens belong to which matrix of a stack. `counts` is in the device's memory.
-struct TokenGroups {
-  const int64_t* counts;
-  int64_t groups, tokens;
-  // With a capacity, group g has counts[g] tokens from g * capacity on. With 0, its tokens end at
-  // counts[g], and start where those of the group before end.
-  int64_t capacity;
-
-  HOST_DEVICE int64_t First(int64_t g) const {
-    return capacity ? g * capacity : g ? counts[g - 1] : 0;
-  }
-  HOST_DEVICE int64_t Size(int64_t g) const { return capacity ? counts[g] : counts[g] - First(g); }
-  HOST_DEVICE bool IsValid(int64_t g) const {
-    return counts[g] >= (capacity ? 0 : First(g)) && counts[g] <= (capacity ? capacity : tokens);
-  }
-  HOST_DEVICE bool IsOwned(int64_t token) const {
-    return capacity ? token % capacity < counts[token / capacity] : token < counts[groups - 1];
-  }
-};
-
 // Each group of tokens meets its own matrix. The host never reads the groups' sizes, which would
 // make it wait for the GPU. Instead LaunchTileList writes a list of the tiles on the GPU, and any
 // number of GEMMs with the same tile can then use that list.
@@ -110,16 +91,22 @@ struct Grouped {
   int* tile_count = nullptr;
   Tile* tiles = nullptr;  // Room for the plan's tiles_down, which is an upper bound.
 
-  Plan MakePlan(const Problem& problem, const FormatCost& cost, Cublas, const Gpu& gpu) const {
+  Plan MakePlan(const Problem& problem, const FormatCost& cost, Cublas, const Gpu& gpu,
+                bool has_dense_tiles = false) const {
     const auto [counts, count, tokens, capacity] = groups;
     // A capacity is set for the worst case, which seldom comes.
     const double mean = capacity ? capacity / 4.0 : 1.0 * tokens / count;
-    Plan plan = PlanGrouped(problem, cost, mean, capacity ? capacity : tokens, gpu);
+    Plan plan =
+        PlanGrouped(problem, cost, mean, capacity ? capacity : tokens, has_dense_tiles, gpu);
     const int each = plan.shape().tokens;
     plan.tiles_down =
         capacity ? count * CeilDiv(capacity, each) : tokens / each + Min(count, tokens);
     plan.blocks = Min(plan.blocks, MostWorkTiles(plan));
     return plan;
+  }
+
+  void TakeList(const Plan& plan, Arena& arena) {
+    tile_count = arena.Take<int>(1), tiles = arena.Take<Tile>(plan.tiles_down);
   }
 
   template <typename Body>
@@ -136,6 +123,34 @@ struct Grouped {
     const Tile tile = tiles[index / plan.tiles_across];
     const int across = index % plan.tiles_across;
     return {tile.matrix, tile.token, tile.end_token, across, 0, plan.steps};
+  }
+};
+
+// Grouped if it has groups, and otherwise Dense. The choice costs a work tile one branch, and lets
+// experts run on a linear layer's kernels instead of on a second set.
+struct DenseOrGrouped : Grouped {
+  static constexpr bool kSplits = true;
+
+  Plan MakePlan(const Problem& problem, const FormatCost& cost, Cublas cublas,
+                const Gpu& gpu) const {
+    return groups ? Grouped::MakePlan(problem, cost, cublas, gpu, true)
+                  : Dense{}.MakePlan(problem, cost, cublas, gpu);
+  }
+
+  template <typename Body>
+  void ForEachMatrix(const Problem& problem, Body body) const {
+    groups ? Grouped::ForEachMatrix(problem, body) : Dense{}.ForEachMatrix(problem, body);
+  }
+
+  HOST_DEVICE int Count(const Plan& plan) const {
+    return groups ? Grouped::Count(plan) : Dense{}.Count(plan);
+  }
+  int MostWorkTiles(const Plan& plan) const { return Dense{}.MostWorkTiles(plan); }
+
+  HOST_DEVICE WorkTile At(const Problem& problem, const Plan& plan, int tokens,
+                          unsigned index) const {
+    return groups ? Grouped::At(problem, plan, tokens, index)
+                  : Dense{}.At(problem, plan, tokens, index);
   }
 };
 

@@ -124,8 +124,8 @@ DEVICE LowRank UpdateOf(const Kernel& kernel, const WorkTile& work) {
 template <typename Tile>
 DEVICE void LoadUpdateFragment(uint32_t (&a)[4], const Problem& problem, const LowRank& update,
                                const WorkTile& work, int first_row, int first) {
-  const int pairs = update.rank / 2,
-            column = min(Tile::ColumnOf(work, first_row), int(problem.width) - 16);
+  const int pairs = update.rank / 2, width = problem.width;
+  const int column = work.matrix * width + min(Tile::ColumnOf(work, first_row), width - 16);
   const uint32_t* right = static_cast<const uint32_t*>(update.right) +
                           int64_t{column + Lane::row()} * pairs + first / 2 + Lane::pair();
 #pragma unroll

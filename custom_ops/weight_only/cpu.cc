@@ -16,7 +16,7 @@ void Dequantize(const PackedWeight& weight, const Panel& panel, float* out) {
     const ChannelDecoder<T, kBits> decoder(weight, n);
     const int64_t end = panel.first_k + panel.k;
     const bool modest = !kSignedZeros && panel.k > 0 && decoder.IsModest(panel.first_k, end);
-    for (int64_t k = panel.first_k; k < end; k += kTileDepth, out += kTileDepth) {
+    for (int64_t k = panel.first_k; k < end; k += kLeastGroup, out += kLeastGroup) {
       modest ? decoder.template ForEachWeights<true>(k, store)
              : decoder.template ForEachWeights<false>(k, store);
     }

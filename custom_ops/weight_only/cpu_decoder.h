@@ -32,7 +32,7 @@ ALWAYS_INLINE inline Ints LoadUnits(const uint8_t* piece) {
 #endif
 }
 
-// Walks along one channel, 64 weights at a time.
+// Walks along one channel, 32 weights at a time.
 template <typename T, int kBits>
 class ChannelDecoder {
   using L = Layout<kBits>;
@@ -44,22 +44,21 @@ class ChannelDecoder {
         scales_(static_cast<const T*>(weight.scale) + n),
         zero_points_(weight.zero_point ? weight.zero_point + n : nullptr),
         n_(weight.n),
-        group_log2_(weight.group_size < 0     ? 62
-                    : weight.group_size == 64 ? 6
-                                              : 7) {}
+        group_log2_(weight.group_size < 0 ? 62 : weight.group_log2()) {}
 
   T Scale(int64_t k) const { return scales_[(k >> group_log2_) * n_]; }
   int ZeroPoint(int64_t k) const {
     return zero_points_ ? zero_points_[(k >> group_log2_) * n_] : 0;
   }
 
-  // Calls `use(octet, fields)` for each eight codes of the chunk from row k on. Each is left in its
+  // Calls `use(octet, fields)` for each eight of the 32 codes from row k on. Each is left in its
   // bit field, and so is worth that field's place value times itself.
   template <typename Use>
   ALWAYS_INLINE void ForEachField(int64_t k, Use use) const {
-#pragma GCC unroll 8
-    for (int octet = 0; octet < kTileDepth / 8; ++octet) {
-      const Ints units = LoadUnits(codes_ + 2 * k + octet / L::kPieceOctets * kPieceBytes);
+    const uint8_t* first = codes_ + (k & -kTileDepth) * 2 + (k & kLeastGroup) * kBits / 8;
+#pragma GCC unroll 4
+    for (int octet = 0; octet < kLeastGroup / 8; ++octet) {
+      const Ints units = LoadUnits(first + octet / L::kPieceOctets * kPieceBytes);
       use(octet, __builtin_convertvector(units & L::kMask << Shift(octet), Floats));
     }
   }
@@ -73,7 +72,7 @@ class ChannelDecoder {
     return modest;
   }
 
-  // Calls `use(octet, weights)` for each eight weights of the chunk from row k on.
+  // Calls `use(octet, weights)` for each eight of the 32 weights from row k on.
   //
   // In a modest channel, two additions round a product p to T. With `shifted` = p * 2^(the bits
   // that T lacks), the sum shifted + p keeps just T's bits of p, and subtracting `shifted` leaves

@@ -20,10 +20,10 @@ using quantized_gemm::Lane;
 using quantized_gemm::Origin;
 using quantized_gemm::View;
 
-// T(q * scale) for the two codes in the low bits of each half of `codes`. A code is put in the
-// mantissa of a power of two whose last place is worth one, and the surplus subtracted, exactly.
+// q for the two codes in the low bits of each half of `codes`. A code is put in the mantissa of a
+// power of two whose last place is worth one, and the surplus subtracted, exactly.
 template <typename T, int kBits>
-DEVICE uint32_t DecodePair(uint32_t codes, uint32_t scales) {
+DEVICE uint32_t LevelPair(uint32_t codes) {
   using P = Pairs<T>;
   uint32_t biased, surplus;
   if constexpr (std::is_same_v<T, Half> || kBits == 4) {
@@ -33,7 +33,13 @@ DEVICE uint32_t DecodePair(uint32_t codes, uint32_t scales) {
     biased = MaskAndFlip(codes, BothHalves(0x7f), P::kIntegers);
     surplus = MaskAndFlip(codes, BothHalves(0x80), P::kSign | P::kIntegers | BothHalves(0x80));
   }
-  return P::Multiply(P::Add(biased, surplus), scales);
+  return P::Add(biased, surplus);
+}
+
+// T(q * scale)
+template <typename T, int kBits>
+DEVICE uint32_t DecodePair(uint32_t codes, uint32_t scales) {
+  return Pairs<T>::Multiply(LevelPair<T, kBits>(codes), scales);
 }
 
 // With a zero point z, the subtraction of the surplus also subtracts z. In fp16, the codes are
@@ -63,7 +69,7 @@ DEVICE uint32_t DecodePair(uint32_t codes, uint32_t scales, uint32_t addends) {
   } else if constexpr (kBits == 4) {
     biased = MaskAndFlip(codes, kMask, P::kIntegers);
   } else {
-    biased = DecodePair<T, kBits>(codes, P::kOne);
+    biased = LevelPair<T, kBits>(codes);
   }
   return P::Multiply(P::Add(biased, addends), scales);
 }
@@ -82,19 +88,20 @@ class Format<kBits>::Decoder {
   using T = typename Tile::T;
   using L = Layout<kBits>;
   static constexpr int kTilesAcross = Tile::kChannels / L::kTileChannels;
+  static constexpr int kScaleRows = Tile::kGroups * kChunk / kLeastGroup;
   static_assert(!kZeroPoints || Tile::kSections == 1);
 
   struct Symmetric {
     Box<kTileBytes, kTilesAcross, Tile::kGroups> codes[Tile::kSections];
     // Row 0 holds the scales for the stage's first k.
-    Box<2 * Tile::kChannels, Tile::kGroups> scales[Tile::kSections];
+    Box<2 * Tile::kChannels, kScaleRows> scales[Tile::kSections];
   };
-  // The zero points' rows are planes, because a box of two rows of 128 bytes would be swizzled, and
-  // so padded to 1 KiB.
+  // The zero points' rows are planes, because a box of several rows of 128 bytes would be swizzled,
+  // and so padded to 1 KiB.
   struct WithZeroPoints {
     decltype(Symmetric::codes) codes;
     decltype(Symmetric::scales) scales;
-    Box<Tile::kChannels, 1, Tile::kGroups> zero_points;
+    Box<Tile::kChannels, 1, kScaleRows> zero_points;
   };
 
  public:
@@ -109,18 +116,17 @@ class Format<kBits>::Decoder {
     const View codes{weight.codes,       kTileBytes, weight.matrices * rows,
                      tiles * kTileBytes, tiles,      kTileBytes};
     const View scales{weight.scale, 2 * weight.n, weight.matrices * scale_rows};
+    const int scale_row = origin.matrix * scale_rows + weight.ScaleRow(origin.k);
     UNROLL
     for (int section = 0; section < Tile::kSections; ++section) {
       const int channel = origin.channel + section * (weight.n / Tile::kSections);
       copy(packed.codes[section], codes,
            Corner{0, origin.matrix * rows + channel / L::kTileChannels, origin.k / kTileDepth});
-      copy(packed.scales[section], scales,
-           Corner{2 * channel,
-                  origin.matrix * scale_rows + static_cast<int>(weight.ScaleRow(origin.k))});
+      copy(packed.scales[section], scales, Corner{2 * channel, scale_row});
     }
     if constexpr (kZeroPoints) {
-      copy(packed.zero_points, View{weight.zero_point, weight.n, 1, weight.n, scale_rows},
-           Corner{origin.channel, 0, static_cast<int>(weight.ScaleRow(origin.k))});
+      copy(packed.zero_points, View{weight.zero_point, weight.n, 1, weight.n, scales.rows},
+           Corner{origin.channel, 0, scale_row});
     }
   }
 
@@ -128,36 +134,15 @@ class Format<kBits>::Decoder {
     first_row_ = first_row;
   }
 
+  // A stage either starts at a multiple of 128 along K, or holds only one chunk of K.
   DEVICE void Load(const PackedWeight& weight, const Origin& origin, const Packed& packed,
                    int chunk) {
-    const unsigned lane = Lane::index(), depth = chunk * kChunk;
-    // A stage either starts at a multiple of 128 along K, or holds only one chunk of K.
-    const unsigned scale_row = weight.ScaleRow(Tile::kBackward ? first_row_ : depth);
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      if constexpr (Tile::kBackward) {
-        const unsigned channel = depth + 32 * half;
-        LoadMatrices(scales_ + 4 * half,
-                     packed.scales[0].Address(scale_row, 2 * (channel + lane / 8 * 8)));
-        LoadMatrices<true>(codes_ + 4 * half, PieceAddress(packed, 0, first_row_, channel + lane));
-      } else {
-        if (half < kBits / 4) {  // int8 has four pieces in a chunk, and int4 only two.
-          const unsigned k = depth + (2 * half + lane / 16) * L::kPieceDepth, lower = lane / 8 % 2;
-          LoadMatrices(codes_ + 4 * half,
-                       PieceAddress(packed, Tile::SectionOf(lower), k,
-                                    Tile::OffsetOf(first_row_, lower) + lane % 8));
-        }
-        const T scale = packed.scales[Tile::SectionOf(half)].template Read<T>(
-            Tile::OffsetOf(first_row_, half) + Lane::row(), scale_row);
-        // Past the end of K the codes are 0, which times a large scale could overflow to Inf.
-        const bool inside = chunk == 0 || origin.k + depth < weight.k;
-        scales_[half] = inside ? BothHalves(scale.bits) : 0;
-      }
-      if constexpr (kZeroPoints) {
-        const unsigned channel = Tile::kBackward ? depth + 2 * lane + half
-                                                 : Tile::OffsetOf(first_row_, half) + Lane::row();
-        zero_points_[half] = packed.zero_points.template Read<int8_t>(channel, scale_row);
-      }
+    if constexpr (Tile::kBackward) {
+      LoadBackward(packed, chunk * kChunk, first_row_ >> weight.group_log2());
+    } else {
+      // Past the end of K the codes are 0, which times a large scale could overflow to Inf.
+      const bool inside = chunk == 0 || origin.k + chunk * kChunk < weight.k;
+      LoadForward(packed, chunk * kChunk, weight.group_log2(), inside);
     }
   }
 
@@ -171,15 +156,53 @@ class Format<kBits>::Decoder {
         a[i] = Weights(codes_[later] >> octet * kBits, scales_[later], addends[i / 2]);
       } else {
         const uint32_t codes = codes_[later / L::kPieceOctets * 2 + lower];
-        a[i] = Weights(codes >> later % L::kPieceOctets * kBits, scales_[lower], addends[lower]);
+        a[i] = Weights(codes >> later % L::kPieceOctets * kBits,
+                       SpreadHalf(scales_[lower], slice / 2), addends[lower]);
       }
     }
   }
 
  private:
-  // For one half of the fragment's rows in the forward, and of its depth in the backward. There a
-  // lane needs 16 of the chunk's 64 zero points. It converts only two, and gets the rest by
+  // A chunk may have two groups. The rows that ldmatrix transposes point to them in turn, which
+  // gives each lane both of its channel's scales in one register.
+  DEVICE void LoadForward(const Packed& packed, unsigned depth, int group_log2, bool inside) {
+    const unsigned lane = Lane::index(), lower = lane / 8 % 2;
+    const unsigned section = Tile::SectionOf(lower), channel = Tile::OffsetOf(first_row_, lower);
+    const unsigned scale_row = (depth + lane % 2 * kLeastGroup) >> group_log2;
+#pragma unroll
+    for (int half = 0; half < kBits / 4; ++half) {  // int8 has four pieces in a chunk.
+      const unsigned k = depth + (2 * half + lane / 16) * L::kPieceDepth;
+      LoadMatrices(codes_ + 4 * half, PieceAddress(packed, section, k, channel + lane % 8));
+    }
+    LoadTwoTransposed(scales_, packed.scales[section].Address(scale_row, 2 * channel));
+    if (!inside) scales_[0] = scales_[1] = 0;
+    if constexpr (kZeroPoints) {  // Each of a row's four lanes converts one, and they swap.
+      const unsigned own = first_row_ + Lane::pair() / 2 * 8 + Lane::row();
+      const uint32_t addend =
+          AddendFor<T, kBits, false>(packed.zero_points.template Read<int8_t>(own, scale_row));
+#pragma unroll
+      for (int pair = 0; pair < 4; ++pair) addends_[pair] = __shfl_sync(~0u, addend, pair, 4);
+    }
+  }
+
+  // A lane needs 16 of the chunk's 64 zero points. It converts only two, and gets the rest by
   // shuffles.
+  DEVICE void LoadBackward(const Packed& packed, unsigned depth, unsigned scale_row) {
+    const unsigned lane = Lane::index();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const unsigned channel = depth + 32 * half;
+      LoadMatrices(scales_ + 4 * half,
+                   packed.scales[0].Address(scale_row, 2 * (channel + lane / 8 * 8)));
+      LoadMatrices<true>(codes_ + 4 * half, PieceAddress(packed, 0, first_row_, channel + lane));
+      if constexpr (kZeroPoints) {
+        zero_points_[half] =
+            packed.zero_points.template Read<int8_t>(depth + 2 * lane + half, scale_row);
+      }
+    }
+  }
+
+  // For one half of the fragment's rows in the forward, and of its depth in the backward.
   DEVICE uint32_t Addends(int slice, int half) const {
     if constexpr (!kZeroPoints) {
       return 0;
@@ -188,7 +211,7 @@ class Format<kBits>::Decoder {
                                        AddendFor<T, kBits, false>(zero_points_[1]), 0x7632);
       return FromRow(own, 2 * slice + half);
     } else {
-      return AddendFor<T, kBits>(zero_points_[half]);
+      return SpreadHalf(addends_[2 * half + slice / 2], 1);
     }
   }
 
@@ -206,7 +229,7 @@ class Format<kBits>::Decoder {
   }
 
   unsigned first_row_;
-  uint32_t codes_[8], scales_[8];
+  uint32_t codes_[8], scales_[8], addends_[4];
   int zero_points_[2];
 };
 

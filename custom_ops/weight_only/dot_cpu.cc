@@ -2,7 +2,7 @@
 //
 // The dequantized weight is never stored. One channel at a time is dequantized in registers, and
 // multiplied by up to eight tokens. If the weights need not be rounded, a code takes only a mask
-// and a conversion, and the rest is done once for each chunk of 64:
+// and a conversion, and the rest is done once for each chunk of 64, or of 32 for such groups:
 //
 //   sum += scale * (the sum over k of code * in - the sum over k of zero * in)
 //
@@ -17,22 +17,23 @@ namespace {
 
 using quantized_gemm::Dots;
 
-constexpr int kMostTokens = 8, kOctets = kTileDepth / 8;
+constexpr int kMostTokens = 8, kOctets = kLeastGroup / 8;
 
 // One token's chunk, as the inner loops read it.
+template <int kDepth>
 struct Chunk {
-  Floats octets[kOctets];  // For unrounded weights, each is divided by its field's place value.
-  Floats start;            // The sums of -zero * in, for z = 0.
+  Floats octets[kDepth / 8];  // For unrounded weights, each is divided by its field's place value.
+  Floats start;               // The sums of -zero * in, for z = 0.
 };
 
 // Lays the tokens out as [chunk][token].
-template <int kBits>
-std::vector<Chunk> Prepare(const float* in, int tokens, int64_t depth, bool rounds) {
-  std::vector<Chunk> chunks(depth / kTileDepth * tokens);
-  Chunk* chunk = chunks.data();
-  for (int64_t k = 0; k < depth; k += kTileDepth) {
+template <int kBits, int kDepth>
+std::vector<Chunk<kDepth>> Prepare(const float* in, int tokens, int64_t depth, bool rounds) {
+  std::vector<Chunk<kDepth>> chunks(depth / kDepth * tokens);
+  Chunk<kDepth>* chunk = chunks.data();
+  for (int64_t k = 0; k < depth; k += kDepth) {
     for (int token = 0; token < tokens; ++token, ++chunk) {
-      for (int octet = 0; octet < kOctets; ++octet) {
+      for (int octet = 0; octet < kDepth / 8; ++octet) {
         const Floats x =
             *reinterpret_cast<const UnalignedFloats*>(in + token * depth + k + 8 * octet);
         const int shift = rounds ? 0 : octet % Layout<kBits>::kPieceOctets * kBits;
@@ -47,24 +48,29 @@ std::vector<Chunk> Prepare(const float* in, int tokens, int64_t depth, bool roun
 enum class Weights { kUnrounded, kModest, kAny };
 
 // The sums of channel n, which go `stride` apart.
-template <typename T, int kBits, int kTokens, Weights kWeights>
-void Dot(const PackedWeight& weight, int64_t n, const Chunk* chunks, float* sums, int64_t stride) {
+template <typename T, int kBits, int kDepth, int kTokens, Weights kWeights>
+void Dot(const PackedWeight& weight, int64_t n, const Chunk<kDepth>* chunks, float* sums,
+         int64_t stride) {
   const ChannelDecoder<T, kBits> decoder(weight, n);
   // While the channels of one row of tiles take their turns, they prefetch the next row.
   const int64_t depth = weight.k, next = Min(n + Layout<kBits>::kTileChannels, weight.n - 1);
   const uint8_t* ahead = weight.codes + next * (depth * kBits / 8);
   Floats totals[kTokens] = {};
-  for (int64_t k = 0; k < depth; k += kTileDepth, chunks += kTokens) {
+  for (int64_t k = 0; k < depth; k += kDepth, chunks += kTokens) {
     __builtin_prefetch(ahead + k * kBits / 8);
     if constexpr (kWeights == Weights::kUnrounded) {
       Floats acc[kTokens];
-      decoder.ForEachField(k, [&](int octet, const Floats& fields) ALWAYS_INLINE {
 #pragma GCC unroll 8
-        for (int token = 0; token < kTokens; ++token) {
-          acc[token] = (octet == 0 ? chunks[token].start : acc[token]) +
-                       chunks[token].octets[octet] * fields;
-        }
-      });
+      for (int token = 0; token < kTokens; ++token) acc[token] = chunks[token].start;
+#pragma GCC unroll 2
+      for (int first = 0; first < kDepth / 8; first += kOctets) {
+        decoder.ForEachField(k + 8 * first, [&](int octet, const Floats& fields) ALWAYS_INLINE {
+#pragma GCC unroll 8
+          for (int token = 0; token < kTokens; ++token) {
+            acc[token] += chunks[token].octets[first + octet] * fields;
+          }
+        });
+      }
       if (weight.zero_point) {
         const float share = decoder.ZeroPoint(k) * (1.0f / Layout<kBits>::kZero);
 #pragma GCC unroll 8
@@ -74,12 +80,15 @@ void Dot(const PackedWeight& weight, int64_t n, const Chunk* chunks, float* sums
 #pragma GCC unroll 8
       for (int token = 0; token < kTokens; ++token) totals[token] += acc[token] * scale;
     } else {
-      decoder.template ForEachWeights<kWeights == Weights::kModest>(
-          k, [&](int octet, const Floats& weights) ALWAYS_INLINE {
+#pragma GCC unroll 2
+      for (int first = 0; first < kDepth / 8; first += kOctets) {
+        decoder.template ForEachWeights<kWeights == Weights::kModest>(
+            k + 8 * first, [&](int octet, const Floats& weights) ALWAYS_INLINE {
 #pragma GCC unroll 8
-            for (int token = 0; token < kTokens; ++token)
-              totals[token] += chunks[token].octets[octet] * weights;
-          });
+              for (int token = 0; token < kTokens; ++token)
+                totals[token] += chunks[token].octets[first + octet] * weights;
+            });
+      }
     }
   }
 #pragma GCC unroll 8
@@ -90,28 +99,33 @@ void Dot(const PackedWeight& weight, int64_t n, const Chunk* chunks, float* sums
   }
 }
 
-template <typename T, int kBits, int kTokens = kMostTokens>
+template <typename T, int kBits, int kDepth, int kTokens = kMostTokens>
 void DotPanel(const PackedWeight& weight, const Panel& panel, Dots dots) {
   for (; dots.m >= kTokens; dots.m -= kTokens) {
-    const std::vector<Chunk> chunks = Prepare<kBits>(dots.in, kTokens, weight.k, dots.rounds);
+    const auto chunks = Prepare<kBits, kDepth>(dots.in, kTokens, weight.k, dots.rounds);
     for (int64_t i = 0, n = panel.first_n; i < panel.n; ++i, ++n) {
-      const auto dot = !dots.rounds || weight.k == 0 ? Dot<T, kBits, kTokens, Weights::kUnrounded>
+      const auto dot = !dots.rounds || weight.k == 0
+                           ? Dot<T, kBits, kDepth, kTokens, Weights::kUnrounded>
                        : ChannelDecoder<T, kBits>(weight, n).IsModest(0, weight.k)
-                           ? Dot<T, kBits, kTokens, Weights::kModest>
-                           : Dot<T, kBits, kTokens, Weights::kAny>;
+                           ? Dot<T, kBits, kDepth, kTokens, Weights::kModest>
+                           : Dot<T, kBits, kDepth, kTokens, Weights::kAny>;
       dot(weight, n, chunks.data(), dots.sums + i, panel.n);
     }
     dots.in += kTokens * weight.k, dots.sums += kTokens * panel.n;
   }
-  if constexpr (kTokens > 1) DotPanel<T, kBits, kTokens / 2>(weight, panel, dots);
+  if constexpr (kTokens > 1) DotPanel<T, kBits, kDepth, kTokens / 2>(weight, panel, dots);
 }
 
 }  // namespace
 
 template <int kBits>
 void Format<kBits>::DotOnCpu(int64_t matrix, const Panel& panel, const Dots& dots) const {
-  DispatchHalf(dtype,
-               [&](auto type) { DotPanel<decltype(type), kBits>(Matrix(matrix), panel, dots); });
+  DispatchHalf(dtype, [&](auto type) {
+    using T = decltype(type);
+    const auto dot = group_size == kLeastGroup ? DotPanel<T, kBits, kLeastGroup>
+                                               : DotPanel<T, kBits, kTileDepth>;
+    dot(Matrix(matrix), panel, dots);
+  });
 }
 
 template void Int8::DotOnCpu(int64_t, const Panel&, const Dots&) const;

@@ -22,10 +22,11 @@ template <typename T, int kBits>
 void RoundWeight(const Fp8Grad& grad, const float* channel_peaks, int64_t first_k, float* out) {
   using L = Layout<kBits>;
   const PackedWeight& weight = grad.weight;
-  const T* scales = static_cast<const T*>(weight.scale) + weight.ScaleRow(first_k) * weight.n;
+  const T* scales = static_cast<const T*>(weight.scale);
   for (int64_t n = 0; n < weight.n; ++n, out += kTileDepth) {
-    const float factor = grad.LevelFactor(Widen(scales[n]), channel_peaks[n]);
     for (int k = 0; k < kTileDepth; k += L::kPieceDepth) {
+      const T scale = scales[weight.ScaleRow(first_k + k) * weight.n + n];
+      const float factor = grad.LevelFactor(Widen(scale), channel_peaks[n]);
       uint32_t piece[4];
       memcpy(piece, weight.codes + L::PieceOffset(first_k + k, n, weight.k), kPieceBytes);
       for (int i = 0; i < L::kPieceDepth; ++i) out[k + i] = L::Level(piece, i) * factor;

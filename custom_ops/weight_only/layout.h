@@ -10,7 +10,7 @@
 
 namespace paddle_ext::weight_only {
 
-inline constexpr int kTileDepth = 64, kTileBytes = 128, kPieceBytes = 16;
+inline constexpr int kTileDepth = 64, kTileBytes = 128, kPieceBytes = 16, kLeastGroup = 32;
 
 // The weight W[k, n] is (q(k, n) - z) * scale, rounded to `dtype`, where z and the scale are those
 // at [k / group_size, n]. In a stack, the codes and the scales of one matrix follow those of the
@@ -18,7 +18,7 @@ inline constexpr int kTileDepth = 64, kTileBytes = 128, kPieceBytes = 16;
 struct PackedWeight {
   Dtype dtype;
   int bits;
-  int group_size;        // 64 or 128; or -1 for one scale a channel.
+  int group_size;        // 32, 64 or 128; or -1 for one scale a channel.
   bool has_fp16_scales;  // Although `dtype` is bf16. Only reader.cuh takes such a weight.
   int64_t k, n;
   uint8_t* codes;
@@ -26,13 +26,16 @@ struct PackedWeight {
   int64_t matrices = 1;
   const int8_t* zero_point = nullptr;  // Shaped like the scale. Without it, z is 0.
 
+  // With one scale a channel, this shifts any 32-bit k to 0.
+  HOST_DEVICE int group_log2() const { return group_size < 0 ? 31 : 5 + (group_size >> 6); }
   HOST_DEVICE int64_t ScaleRow(int64_t depth) const {
-    return group_size < 0 ? 0 : depth >> (group_size == 64 ? 6 : 7);
+    return group_size < 0 ? 0 : depth >> group_log2();
   }
   HOST_DEVICE int64_t scale_rows() const { return group_size < 0 ? 1 : CeilDiv(k, group_size); }
   HOST_DEVICE int64_t bytes() const { return k * n * bits / 8; }
 
   void SetScales(const void* data) { scale = const_cast<void*>(data); }
+  void SetMatrices(int64_t count) { matrices = count; }
 
   PackedWeight Matrix(int64_t index) const {
     return {dtype,

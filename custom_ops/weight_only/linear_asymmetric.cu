@@ -2,17 +2,13 @@
 #include "quantized_gemm/launch.cuh"
 #include "weight_only/reader.cuh"
 
-namespace paddle_ext {
+namespace paddle_ext::quantized_gemm {
 
-extern template Status quantized_gemm::LaunchGrad(const Kernel<weight_only::Asymmetric<4>>&,
-                                                  const Plan&, const Queue&);
-template Status quantized_gemm::Launch(const Kernel<weight_only::Asymmetric<4>>&, const Queue&);
+using weight_only::Asymmetric;
 
-Status weight_only::Launch(const AsymmetricInt8Kernel& kernel, const Queue& queue) {
-  using namespace quantized_gemm;
-  const Plan plan = PlanFor(kernel, queue.gpu);
-  if (plan.mainloop == Mainloop::kDequantize) return LaunchCublas(kernel, queue);
-  return LaunchMainloop<false, Mainloop::kDirect>(kernel, plan, queue);
-}
+extern template Status LaunchGrad(const Kernel<Asymmetric<8>>&, const Plan&, const Queue&);
+extern template Status LaunchGrad(const Kernel<Asymmetric<4>>&, const Plan&, const Queue&);
+template Status Launch(const Kernel<Asymmetric<8>>&, const Queue&);
+template Status Launch(const Kernel<Asymmetric<4>>&, const Queue&);
 
-}  // namespace paddle_ext
+}  // namespace paddle_ext::quantized_gemm

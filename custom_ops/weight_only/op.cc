@@ -15,8 +15,8 @@ int CheckBits(const Call& call) {
 
 int CheckGroupSize(const Call& call) {
   const int size = call.attr<int>("group_size");
-  if (size != -1 && size != 64 && size != 128) {
-    Refuse("group_size is ", size, "; it must be -1, 64 or 128");
+  if (size != -1 && size != 32 && size != 64 && size != 128) {
+    Refuse("group_size is ", size, "; it must be -1, 32, 64 or 128");
   }
   return size;
 }
@@ -104,7 +104,8 @@ struct LinearWeight {
     const bool onto_out = kernel.epilogue.onto_out;
     const Fp8Grad fp8{kernel.weight, kernel.m, kernel.in, kernel.out, onto_out || update.rank > 0};
     const Gpu* gpu = call.device->gpu();
-    const bool is_asked = call.attr_or("fp8_grad", false) && !kernel.weight.zero_point;
+    const bool is_asked =
+        call.attr_or("fp8_grad", false) && !kernel.weight.zero_point && !kernel.scheduler.groups;
     if (!is_asked || kernel.depth == 0 || (gpu && !fp8.IsFasterOn(*gpu))) {
       return call.Execute(kernel);
     }

@@ -41,9 +41,7 @@ class Format<kBits>::Reader {
         zero_points_(kZeroPoints ? weight.zero_point + channel : nullptr),
         channel_bytes_(weight.k * kBits / 8),
         n_(weight.n),
-        group_log2_(weight.group_size < 0     ? 31
-                    : weight.group_size == 64 ? 6
-                                              : 7),
+        group_log2_(weight.group_log2()),
         has_fp16_scales_(weight.has_fp16_scales) {}
 
   DEVICE Piece Load(unsigned k, unsigned further) const {

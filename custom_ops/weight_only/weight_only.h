@@ -13,7 +13,7 @@ using quantized_gemm::Panel;
 // See quantized_gemm/kernel.h. A dequantized panel is stored as [n, k], the order of the codes.
 template <int kBits>
 struct Format : PackedWeight {
-  static constexpr bool kStacks = true, kDotsOnCpu = true;
+  static constexpr bool kOnlyStacks = false, kDotsOnCpu = true;
 
   static constexpr FormatCost Cost(bool backward) {
     const int cycles = kBits == 4 ? (backward ? 68 : 63) : (backward ? 80 : 94);
@@ -36,8 +36,6 @@ struct Format : PackedWeight {
 // other kernels look at the pointer.
 template <int kBits>
 struct Asymmetric : Format<kBits> {
-  static constexpr bool kStacks = false;
-
   template <typename Tile>
   using Decoder = typename Format<kBits>::template Decoder<Tile, true>;
   template <typename T>
@@ -46,18 +44,6 @@ struct Asymmetric : Format<kBits> {
 
 using Int8 = Format<8>;
 using Int4 = Format<4>;
-
-// Few models have int8 with zero points, so only two mainloops are compiled for it: the direct one
-// where the planner chooses that, and otherwise cuBLAS.
-using AsymmetricInt8Kernel = quantized_gemm::Kernel<Asymmetric<8>>;
-
-inline quantized_gemm::Plan PlanFor(const AsymmetricInt8Kernel& kernel, const Gpu& gpu) {
-  using quantized_gemm::Mainloop;
-  const quantized_gemm::Plan plan = kernel.MakePlan(gpu);
-  return plan.mainloop == Mainloop::kDirect ? plan : quantized_gemm::Plan{Mainloop::kDequantize};
-}
-
-Status Launch(const AsymmetricInt8Kernel& kernel, const Queue& queue);
 
 template <typename Body>
 void VisitFormat(const PackedWeight& weight, Body body) {

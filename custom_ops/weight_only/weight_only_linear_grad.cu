@@ -11,6 +11,7 @@ namespace paddle_ext::quantized_gemm {
 
 template Status LaunchGrad(const Kernel<weight_only::Int8>&, const Plan&, const Queue&);
 template Status LaunchGrad(const Kernel<weight_only::Int4>&, const Plan&, const Queue&);
+template Status LaunchGrad(const Kernel<weight_only::Asymmetric<8>>&, const Plan&, const Queue&);
 template Status LaunchGrad(const Kernel<weight_only::Asymmetric<4>>&, const Plan&, const Queue&);
 
 }  // namespace paddle_ext::quantized_gemm

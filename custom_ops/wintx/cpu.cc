@@ -69,15 +69,17 @@ void Unzip(const WintxWeight& weight, Out* out) {
                   [&](int64_t group) { decode(weight, group, out + group * group_size); });
 }
 
-// Writes whole columns of one matrix as [n, k], with the rows in their true order.
+// Writes a panel of one matrix as [n, k], with the rows in their true order.
 template <typename T>
 void DequantizeInterleaved(const WintxWeight& weight, int64_t matrix, const Panel& panel,
                            float* out) {
   using namespace int2_format;
+  const int64_t first_group = panel.first_k / kWintxGroup;
   for (int64_t n = panel.first_n; n < panel.first_n + panel.n; ++n) {
     const int64_t column = matrix * weight.columns + n;
     const float super = Widen(static_cast<const T*>(weight.super_scale)[column]);
-    for (int64_t group = 0; group < weight.groups; ++group, out += kWintxGroup) {
+    for (int64_t group = first_group; group < first_group + panel.k / kWintxGroup;
+         ++group, out += kWintxGroup) {
       const uint8_t* bytes = static_cast<const uint8_t*>(weight.zipped) +
                              ((column / 8 * weight.groups + group) * 8 + column % 8) * 16;
       const int64_t nibble = matrix * weight.nibble_stride + group;
@@ -105,8 +107,8 @@ void RunOnCpu(const WinxUnzip& unzip) {
   });
 }
 
-Operand PlainLayout::DequantizeOnCpu(int64_t, const Panel& panel, float* out) const {
-  DispatchHalf(dtype, [&](auto type) { Unzip<decltype(type)>(Block(panel), out); });
+Operand PlainLayout::DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const {
+  DispatchHalf(dtype, [&](auto type) { Unzip<decltype(type)>(Block(panel, matrix), out); });
   return {out, panel.n};
 }
 

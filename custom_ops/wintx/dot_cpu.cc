@@ -87,8 +87,8 @@ void Dot(const WintxWeight& weight, const Dots& dots, int64_t stride) {
 
 }  // namespace
 
-void PlainLayout::DotOnCpu(int64_t, const Panel& panel, const Dots& dots) const {
-  DispatchHalf(dtype, [&](auto type) { Dot<decltype(type)>(Block(panel), dots, panel.n); });
+void PlainLayout::DotOnCpu(int64_t matrix, const Panel& panel, const Dots& dots) const {
+  DispatchHalf(dtype, [&](auto type) { Dot<decltype(type)>(Block(panel, matrix), dots, panel.n); });
 }
 
 }  // namespace paddle_ext::wintx

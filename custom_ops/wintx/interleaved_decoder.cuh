@@ -1,45 +1,48 @@
-// Dequantizes the experts' int2 layout in registers (see quantized_gemm/tile.cuh), for the forward:
+// Dequantizes the experts' int2 layout in registers (see quantized_gemm/tile.cuh):
 // A = T(q * local_scale * super_scale).
 //
-// In this layout, 128 bytes hold one group of 8 channels, and such blocks run along K first. The
-// row shuffle makes a lane's four bytes exactly its share of four slices, so no lane needs
-// another's.
+// In this layout, 128 bytes hold one group of 8 channels, and such blocks run along K first. Byte
+// 4 * p + s of a channel's 16 holds k = 2p, 2p + 1, 2p + 8 and 2p + 9 of the group's s-th 16.
 #pragma once
 
-#include "quantized_gemm/tile.cuh"
-#include "wintx/int2_pairs.cuh"
-#include "wintx/wintx.h"
+#include "wintx/int2_channels.cuh"
 
 namespace paddle_ext::wintx {
 
 template <typename Tile>
-class InterleavedInt2::Decoder {
-  using T = typename Tile::T;
-  using Lane = quantized_gemm::Lane;
-  using Origin = quantized_gemm::Origin;
+struct InterleavedCodes {
   static constexpr int kBlocksAcross = Tile::kChannels / 8;
-  static_assert(!Tile::kBackward);
+
+  Box<128, kBlocksAcross, Tile::kGroups> bytes[Tile::kSections];
+  Box<Tile::kChannels, CeilDiv(Tile::kGroups, 2)> local[Tile::kSections];
+
+  template <typename Copy>
+  HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin, Copy copy) {
+    const int group = origin.k / kWintxGroup, n = weight.columns, pairs = weight.nibble_stride / 2;
+    const View all_bytes{weight.zipped,       128,           weight.batch * n / 8,
+                         128 * weight.groups, weight.groups, 128};
+    const View all_local{weight.local_scale, n, weight.batch * pairs};
+    UNROLL
+    for (int section = 0; section < Tile::kSections; ++section) {
+      const int channel = origin.channel + section * (n / Tile::kSections);
+      copy(bytes[section], all_bytes, Corner{0, origin.matrix * (n / 8) + channel / 8, group});
+      copy(local[section], all_local, Corner{channel, origin.matrix * pairs + group / 2});
+    }
+  }
+};
+
+// A lane's four bytes are exactly its share of four slices, so no lane needs another's.
+template <typename Tile>
+class InterleavedForward {
+  using T = typename Tile::T;
 
  public:
-  struct Packed {
-    quantized_gemm::Box<128, kBlocksAcross, Tile::kGroups> bytes[Tile::kSections];
-    quantized_gemm::Box<Tile::kChannels, CeilDiv(Tile::kGroups, 2)> local[Tile::kSections];
-  };
+  using Packed = InterleavedCodes<Tile>;
 
   template <typename Copy>
   static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
                                      Packed& packed, Copy copy) {
-    using quantized_gemm::Corner, quantized_gemm::View;
-    const int group = origin.k / kWintxGroup, n = weight.columns, pairs = weight.nibble_stride / 2;
-    const View bytes{weight.zipped,       128,           weight.batch * n / 8,
-                     128 * weight.groups, weight.groups, 128};
-    const View local{weight.local_scale, n, weight.batch * pairs};
-    UNROLL
-    for (int section = 0; section < Tile::kSections; ++section) {
-      const int channel = origin.channel + section * (n / Tile::kSections);
-      copy(packed.bytes[section], bytes, Corner{0, origin.matrix * (n / 8) + channel / 8, group});
-      copy(packed.local[section], local, Corner{channel, origin.matrix * pairs + group / 2});
-    }
+    packed.ForEachBox(weight, origin, copy);
   }
 
   DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
@@ -65,17 +68,17 @@ class InterleavedInt2::Decoder {
       const unsigned section = Tile::SectionOf(half), offset = Tile::OffsetOf(first_row_, half);
       locals |= *packed.local[section].At(chunk / 2, offset + Lane::row()) << 16 * half;
       bytes_[half] = packed.bytes[section].template Read<uint32_t>(
-          Lane::index(), chunk * kBlocksAcross + offset / 8);
+          Lane::index(), chunk * Packed::kBlocksAcross + offset / 8);
     }
     const unsigned group = static_cast<unsigned>(origin.k) / kWintxGroup + chunk;
     const bool inside = chunk == 0 || group < static_cast<unsigned>(weight.groups);
-    steps_ = int2_format::Steps<T>::Of(inside ? locals >> (group % 2 ? 0 : 4) : 0, supers_);
+    steps_ = Steps<T>::Of(inside ? locals >> (group % 2 ? 0 : 4) : 0, supers_);
   }
 
   DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const uint32_t rows = books_[half].RowsOf(int2_format::ByteOf(bytes_[half], slice));
+      const uint32_t rows = books_[half].RowsOf(ByteOf(bytes_[half], slice));
       a[half] = steps_.Spread(half).Times(rows >> 6);
       a[half + 2] = steps_.Spread(half).Times(rows);
     }
@@ -83,11 +86,60 @@ class InterleavedInt2::Decoder {
 
  private:
   unsigned first_row_;
-  int2_format::Codebook books_[2];
+  Codebook books_[2];
   uint32_t bytes_[2];
   // These two hold a 16-bit value for each half of the fragment.
   uint32_t supers_;
-  int2_format::Steps<T> steps_;
+  Steps<T> steps_;
+};
+
+// A byte serves both halves of the fragment, in two adjacent rows. Of a slice's four channels that
+// those two lanes need, each expands two. Lane l also makes the steps of the chunk's l-th pair.
+template <typename Tile>
+class InterleavedBackward {
+  using T = typename Tile::T;
+
+ public:
+  using Packed = WithChannels<Tile, InterleavedCodes<Tile>>;
+
+  template <typename Copy>
+  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
+                                     Packed& packed, Copy copy) {
+    packed.ForEachBox(weight, origin, copy);
+  }
+
+  DEVICE void Start(const WintxWeight&, const Origin&, unsigned first_row) {
+    first_row_ = first_row;
+  }
+
+  DEVICE void Load(const WintxWeight&, const Origin&, const Packed& packed, int chunk) {
+    const unsigned pair = chunk * kChunk / 2 + Lane::index();
+    steps_ = packed.StepsOf(pair, packed.local[0].template Read<uint16_t>(pair), first_row_);
+    const unsigned byte = 32 * Lane::pair() + Lane::row() / 2 * 4 + first_row_ % kChunk / 16;
+#pragma unroll
+    for (int slice = 0; slice < 4; ++slice) {
+      const unsigned block = chunk * kChunk / 8 + 2 * slice + Lane::row() % 2;
+      const unsigned row = first_row_ / kChunk * Packed::kBlocksAcross + block;
+      codes_[slice] = packed.CodesOf(4 * block + Lane::pair(), *packed.bytes[0].At(row, byte),
+                                     *packed.bytes[0].At(row, byte + 16));
+    }
+  }
+
+  DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
+#pragma unroll
+    for (int later = 0; later < 2; ++later) {
+      const Steps<T> steps = StepsInSlice(steps_, slice, later);
+      const uint32_t both = FromLane(codes_[slice], (Lane::index() & ~4) + 4 * later);
+      const uint32_t rows = both >> (Lane::row() % 2 ? 0 : 3);
+      a[2 * later] = steps.Times(rows >> 6);
+      a[2 * later + 1] = steps.Times(rows);
+    }
+  }
+
+ private:
+  unsigned first_row_;
+  uint32_t codes_[4];
+  Steps<T> steps_;
 };
 
 }  // namespace paddle_ext::wintx

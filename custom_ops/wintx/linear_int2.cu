@@ -4,15 +4,9 @@
 // A fragment's 256 weights come from 64 bytes, and the four weights of a byte belong to several
 // lanes. So each lane expands two bytes into codes, and shuffles fetch the codes that it needs.
 #include "quantized_gemm/launch.cuh"
-#include "wintx/int2_pairs.cuh"
-#include "wintx/wintx.h"
+#include "wintx/int2_channels.cuh"
 
 namespace paddle_ext::wintx {
-
-using namespace quantized_gemm;
-using namespace int2_format;
-
-DEVICE uint32_t FromLane(uint32_t value, unsigned lane) { return __shfl_sync(~0u, value, lane); }
 
 // The boxes that both directions have.
 template <typename Tile>
@@ -21,10 +15,13 @@ struct Codes {
   Box<Tile::kChannels, CeilDiv(Tile::kGroups, 2)> local;  // Two groups share a byte.
 
   template <typename Copy>
-  HOST_DEVICE void ForEachBox(const WintxWeight& weight, int k, int n, Copy copy) {
-    copy(bytes, View{weight.zipped, weight.columns, 16 * weight.groups}, Corner{n, k / 4});
-    copy(local, View{weight.local_scale, weight.columns, CeilDiv(weight.groups, 2)},
-         Corner{n, k / 128});
+  HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin, Copy copy) {
+    const auto [matrix, k, n] = origin;
+    const int rows = 16 * weight.groups, pairs = weight.nibble_stride / 2;
+    copy(bytes, View{weight.zipped, weight.columns, weight.batch * rows},
+         Corner{n, matrix * rows + k / 4});
+    copy(local, View{weight.local_scale, weight.columns, weight.batch * pairs},
+         Corner{n, matrix * pairs + k / 128});
   }
 };
 
@@ -40,12 +37,13 @@ class Int2Forward {
   template <typename Copy>
   static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
                                      Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin.k, origin.channel, copy);
+    packed.ForEachBox(weight, origin, copy);
   }
 
   DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
     first_row_ = first_row;
-    const int first = Min(origin.channel + first_row, weight.columns - 16);
+    const int width = weight.columns;
+    const int first = origin.matrix * width + Min(origin.channel + first_row, width - 16);
     const int own = first + 2 * Lane::row() + Lane::pair() % 2;
     book_ = {weight.code_scale[own], weight.code_zp[own]};
     const T* super = static_cast<const T*>(weight.super_scale) + first + Lane::row();
@@ -106,7 +104,7 @@ class Int2Levels {
   template <typename Copy>
   static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
                                      Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin.k, origin.channel, copy);
+    packed.ForEachBox(weight, origin, copy);
   }
 
   static constexpr int kOffset = 64 + 32;
@@ -174,19 +172,12 @@ class Int2Backward {
   static_assert(Tile::kSections == 1);
 
  public:
-  struct Packed : Codes<Tile> {
-    Box<4 * Tile::kChannels> code_scale, code_zp;
-    Box<2 * Tile::kChannels> super;
-  };
+  using Packed = WithChannels<Tile, Codes<Tile>>;
 
   template <typename Copy>
   static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
                                      Packed& packed, Copy copy) {
-    const int n = origin.channel;
-    packed.ForEachBox(weight, origin.k, n, copy);
-    copy(packed.code_scale, View{weight.code_scale, 4 * weight.columns}, Corner{4 * n});
-    copy(packed.code_zp, View{weight.code_zp, 4 * weight.columns}, Corner{4 * n});
-    copy(packed.super, View{weight.super_scale, 2 * weight.columns}, Corner{2 * n});
+    packed.ForEachBox(weight, origin, copy);
   }
 
   DEVICE void Start(const WintxWeight&, const Origin&, unsigned first_row) {
@@ -198,19 +189,14 @@ class Int2Backward {
     uint32_t bytes[4];
     LoadMatrices(
         bytes, packed.bytes.Address(first_row_ / 4 + lane % 8 / 2, chunk * kChunk + lane / 8 * 16));
-    const uint32_t locals =
-        __byte_perm(packed.local.template Read<uint16_t>(first_pair + lane), 0, 0x4140);
-    steps_ = Steps<T>::Of(locals >> (first_row_ < kChunk ? 4 : 0),
-                          packed.super.template Read<uint32_t>(first_pair + lane));
+    const unsigned pair = first_pair + lane;
+    steps_ = packed.StepsOf(pair, packed.local.template Read<uint16_t>(pair), first_row_);
     const unsigned own = first_pair + 2 * Lane::pair() + Lane::row() % 2,
                    byte = Lane::row() % 2 * 2;
 #pragma unroll
     for (int slice = 0; slice < 4; ++slice) {
-      const float2 scale = packed.code_scale.template Read<float2>(own + 8 * slice);
-      const float2 zp = packed.code_zp.template Read<float2>(own + 8 * slice);
-      codes_[slice] =
-          __byte_perm(Codebook(scale.x, zp.x).CodeOf(ByteOf(bytes[slice], byte)),
-                      Codebook(scale.y, zp.y).CodeOf(ByteOf(bytes[slice], byte + 1)), 0x5410);
+      codes_[slice] = packed.CodesOf(own + 8 * slice, ByteOf(bytes[slice], byte),
+                                     ByteOf(bytes[slice], byte + 1));
     }
   }
 
@@ -218,8 +204,7 @@ class Int2Backward {
     const unsigned owner = Lane::row() / 4 * 8 + Lane::pair() % 2 * 4 + Lane::pair() / 2;
 #pragma unroll
     for (int later = 0; later < 2; ++later) {
-      const unsigned pair = 8 * slice + 4 * later + Lane::pair();
-      const Steps<T> steps{FromLane(steps_.first, pair), FromLane(steps_.second, pair)};
+      const Steps<T> steps = StepsInSlice(steps_, slice, later);
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         const uint32_t both = FromLane(codes_[slice], owner + 16 * lower + 2 * later);

@@ -118,6 +118,14 @@ struct LinearWeight {
   }
 };
 
+// The same tensors in the experts' layout.
+struct InterleavedWeight : LinearWeight {
+  template <typename Body>
+  static void Visit(const Call& call, Body body) {
+    body(InterleavedInt2{WeightOf(call)});
+  }
+};
+
 using Linear = quantized_gemm::LinearSteps<LinearWeight>;
 constexpr Steps kLoraSteps = layers::kLoraSteps<Linear::kForward, Linear::kWeight>;
 
@@ -157,7 +165,13 @@ const bool kRegistered[] = {
                        "quant_method",
                        WeightAnd(),
                        Linear::kWeight,
-                       kLayer})};
+                       kLayer}),
+    layers::AddFamily({{layers::kInterleavedInt2},
+                       "quant_method",
+                       WeightAnd(),
+                       quantized_gemm::LinearSteps<InterleavedWeight>::kWeight,
+                       kLayer,
+                       "weight_only_int2"})};
 
 }  // namespace
 }  // namespace paddle_ext::wintx

@@ -33,17 +33,21 @@ struct WintxWeight {
 
   quantized_gemm::WeightSizes sizes() const { return {groups * kWintxGroup, columns}; }
   void SetScales(const void* data) { super_scale = data; }
+  void SetMatrices(int64_t count) { batch = count, nibble_stride = RoundUp(groups, 2); }
 
-  // Part of a single matrix.
-  WintxWeight Block(const Panel& panel) const {
+  // Part of one matrix.
+  WintxWeight Block(const Panel& panel, int64_t matrix = 0) const {
     const int64_t group = panel.first_k / kWintxGroup, n = panel.first_n;
+    const int64_t column = matrix * stride + n;
     const bool int2 = format == WintxFormat::kInt2;
     WintxWeight block = *this;
-    block.groups = panel.k / kWintxGroup, block.columns = panel.n, block.first_nibble = group;
-    block.zipped = Advance(zipped, group * PackedRowsPerGroup(format) * stride + n,
-                           int2 ? Dtype::kUInt8 : Dtype::kInt16);
-    block.super_scale = Advance(super_scale, n, dtype);
-    if (int2) block.local_scale += n, block.code_scale += n, block.code_zp += n;
+    block.batch = 1, block.groups = panel.k / kWintxGroup, block.columns = panel.n;
+    block.first_nibble = matrix * nibble_stride + group;
+    block.zipped =
+        Advance(zipped, (matrix * groups + group) * PackedRowsPerGroup(format) * stride + n,
+                int2 ? Dtype::kUInt8 : Dtype::kInt16);
+    block.super_scale = Advance(super_scale, column, dtype);
+    if (int2) block.local_scale += n, block.code_scale += column, block.code_zp += column;
     return block;
   }
 
@@ -67,13 +71,13 @@ inline Choice Choose(const WinxUnzip& unzip, const Gpu&) {
 void RunOnCpu(const WinxUnzip& unzip);
 Status Launch(const WinxUnzip& unzip, const Queue& queue);
 
-// The formats of the quantized GEMM (quantized_gemm/kernel.h). The first two are one matrix in the
-// plain layout, whose panels winx_unzip's kernels dequantize.
+// The formats of the quantized GEMM (quantized_gemm/kernel.h). The first two have the plain
+// layout, whose panels winx_unzip's kernels dequantize. int2.5's decoders read no stacks.
 struct PlainLayout : WintxWeight {
-  static constexpr bool kStacks = false, kDotsOnCpu = true;
+  static constexpr bool kOnlyStacks = false, kDotsOnCpu = true;
 
-  Operand DequantizeOnCpu(int64_t, const Panel& panel, float* out) const;
-  void DotOnCpu(int64_t, const Panel& panel, const Dots& dots) const;
+  Operand DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const;
+  void DotOnCpu(int64_t matrix, const Panel& panel, const Dots& dots) const;
 
   Status LaunchDequantize(const Panel& panel, void* out, Operand* operand,
                           const Queue& queue) const;
@@ -91,6 +95,10 @@ template <typename Tile>
 class Int25Backward;
 template <typename Tile>
 class Int25Levels;
+template <typename Tile>
+class InterleavedForward;
+template <typename Tile>
+class InterleavedBackward;
 
 struct Int2 : PlainLayout {
   static constexpr FormatCost Cost(bool backward) {
@@ -115,13 +123,14 @@ struct Int25 : PlainLayout {
 // A stack of int2 matrices as FastDeploy holds its experts, with interleaved bytes and shuffled
 // rows.
 struct InterleavedInt2 : WintxWeight {
-  static constexpr bool kStacks = true, kDotsOnCpu = false;
-  static constexpr FormatCost Cost(bool) { return Int2::Cost(false); }
+  static constexpr bool kOnlyStacks = true, kDotsOnCpu = false;
+  static constexpr FormatCost Cost(bool backward) { return Int2::Cost(backward); }
 
   Operand DequantizeOnCpu(int64_t matrix, const Panel& panel, float* out) const;
 
   template <typename Tile>
-  class Decoder;
+  using Decoder =
+      std::conditional_t<Tile::kBackward, InterleavedBackward<Tile>, InterleavedForward<Tile>>;
 };
 
 }  // namespace paddle_ext::wintx

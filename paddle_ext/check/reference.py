@@ -122,6 +122,13 @@ def dequantize(algo: str, tensors: Sequence[Array], rounded: bool = True) -> Arr
     return weight_dequantize(others[0], scale, int(algo[-1]))
 
 
+def deinterleave(zipped: Array) -> Array:
+    """The experts' int2 bytes in the plain layout."""
+    *stack, rows, columns = zipped.shape
+    blocks = zipped.reshape(*stack, columns // 8, rows // 16, 8, 16)
+    return np.moveaxis(blocks, [-4, -2], [-2, -1]).reshape(zipped.shape)
+
+
 def unshuffle(decoded: Array) -> Array:
     """Input feature 8b + 2a + c of a group is its decoded row 16a + 2b + c."""
     k = np.arange(decoded.shape[-2])

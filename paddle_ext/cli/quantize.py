@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", metavar="OUT", help="the file to write, for load_quantized")
     parser.add_argument("--revision", help="a branch, tag or commit of IN on the hub")
     parser.add_argument("--algo", help="weight_only_int8 (the default), _int4, _int2 or _int2.5")
-    parser.add_argument("--group-size", type=int, help="64 or 128 (default: one scale a channel)")
+    parser.add_argument(
+        "--group-size", type=int, help="32, 64 or 128 (default: one scale a channel)"
+    )
     for flag, effect in [
         ("--zero-point", "give int8 or int4 weights zero points"),
         ("--folder", "make OUT a folder with the config and tokenizer, for from_pretrained"),

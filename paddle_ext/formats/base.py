@@ -38,12 +38,15 @@ class Format(ABC):
     scale: ClassVar[str]
     """The name of the tensor whose dtype the product runs in."""
     has_zero_point: ClassVar[bool] = False
-    file_version: ClassVar[int] = 1
-    """The first version of our model files that can hold it."""
     multiples: ClassVar[tuple[int, int]] = (CHUNK, 16)
     """A layer pads K and N with zeros to multiples of these."""
     checkpoint_names: ClassVar[Mapping[str, str]] = {}
     """FastDeploy's name for a tensor, where that is not ours."""
+
+    @property
+    def file_version(self) -> int:
+        """The first version of our model files that can hold it."""
+        return 1
 
     def padded_sizes(self, k: int, n: int) -> tuple[int, int]:
         return k + -k % self.multiples[0], n + -n % self.multiples[1]

@@ -13,10 +13,10 @@ from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import check_tensor, dtype_name
 from paddle_ext.formats import FORMATS, INT2, INT4, INT8, INT25, Format
 from paddle_ext.formats.base import CHUNK, Weight
-from paddle_ext.formats.config import check_algo
+from paddle_ext.formats.config import QuantConfig, check_algo
 from paddle_ext.formats.expert_layout import interleave, row_of_feature, shuffle_rows
 from paddle_ext.formats.two_bit import Packed
-from paddle_ext.formats.weight_only import Quantized
+from paddle_ext.formats.weight_only import GROUP_SIZES, Quantized
 
 LAYERS = ("up_gate_proj", "down_proj")
 
@@ -106,17 +106,39 @@ def stack(matrices: Iterable[Weight], place: Any = None) -> Weight:
     return type(first)(*(to_tensor(array, place) for array in arrays))
 
 
-def encode_experts(up_gate: Tensor, down: Tensor, *, algo: str = INT2.algo) -> Experts:
-    """From 16-bit floats [E, H, 2 * I], whose first I columns are the gates, and [E, I, H]."""
-    kind = expert_format(algo)
-    check_tensor("encode_experts", "up_gate", up_gate)
-    check_tensor("encode_experts", "down", down)
+def stack_config(op: str, name: str, weight: Weight) -> QuantConfig:
+    """The format of a stack's tensors. That of int8 and int4 may have groups and zero points."""
+    for tensor in weight:
+        check_tensor(op, f"a tensor of {name}", tensor)
+    codes, *others = (list(tensor.shape) for tensor in weight)
+    if len(weight) == len(Packed._fields):
+        return QuantConfig(INT2.algo)
+    if len(weight) in (2, 3) and len(codes) == 3 and len(scale := others[0]) in (2, 3):
+        algo = (INT8 if codes[1] == scale[-1] else INT4).algo
+        sizes = (size for size in GROUP_SIZES if -(-codes[2] // size) == scale[1])
+        if size := -1 if len(scale) == 2 else next(sizes, None):
+            return QuantConfig(algo, size, len(weight) == 3)
+    raise ValueError(
+        f"{op}: {name} has the shapes {[codes, *others]}; they must be those of "
+        "weight_quantize's or winx_zip's results, with a first axis for the experts"
+    )
+
+
+def check_floats(op: str, up_gate: Tensor, down: Tensor) -> None:
+    check_tensor(op, "up_gate", up_gate)
+    check_tensor(op, "down", down)
     first, second = list(up_gate.shape), list(down.shape)
     if len(second) != 3 or first != [second[0], second[2], 2 * second[1]]:
         raise ValueError(
-            f"encode_experts: up_gate has shape {first} and down {second}; "
+            f"{op}: up_gate has shape {first} and down {second}; "
             "they must be [E, H, 2 * I] and [E, I, H]"
         )
+
+
+def encode_experts(up_gate: Tensor, down: Tensor, *, algo: str = INT2.algo) -> Experts:
+    """From 16-bit floats [E, H, 2 * I], whose first I columns are the gates, and [E, I, H]."""
+    kind = expert_format(algo)
+    check_floats("encode_experts", up_gate, down)
 
     def encode(weight: Tensor) -> Weight:
         if kind is INT2:
@@ -131,20 +153,31 @@ def encode_experts(up_gate: Tensor, down: Tensor, *, algo: str = INT2.algo) -> E
 
 def argument_names(kind: Format, layer: str) -> list[str]:
     """What the experts' ops call the tensors of one layer, in the order of the format's own."""
-    return [f"{layer}_{name}" for name in ("weight", *kind.tensors._fields[1:-1], "scale")]
+    short = {kind.tensors._fields[0]: "weight", kind.scale: "scale"}
+    return [f"{layer}_{short.get(name, name)}" for name in kind.tensors._fields]
+
+
+def as_shuffled(experts: Experts) -> Experts:
+    """int2 experts for the interleaved layout.
+
+    Packed rows cannot be shuffled afterwards. Without the shuffle, each layer's input features must
+    move instead: this moves the second layer's, and the caller must move those of x.
+    """
+    if experts.shuffled:
+        return experts
+    up_gate = Packed(*experts.up_gate)
+    return Experts(
+        INT2.take_columns(up_gate, row_of_feature(INT2.sizes(up_gate)[1])), experts.down, True
+    )
 
 
 def ffn_tensors(experts: Experts) -> dict[str, Tensor]:
-    """The experts' tensors as their op takes them, under the names of its arguments.
-
-    Packed int2 rows cannot be shuffled afterwards. Without the shuffle, each layer's input features
-    must move instead: this moves the second layer's, and the caller must move those of x.
-    """
+    """The experts' tensors as their op takes them, under the names of its arguments."""
     kind = expert_format(experts.algo)
-    up_gate, down = kind.tensors(*experts.up_gate), kind.tensors(*experts.down)
+    up_gate, down = (
+        kind.tensors(*w) for w in (as_shuffled(experts) if kind is INT2 else experts)[:2]
+    )
     if kind is INT2:
-        if not experts.shuffled:
-            up_gate = kind.take_columns(up_gate, row_of_feature(kind.sizes(up_gate)[1]))
         up_gate, down = (w._replace(zipped_weight=interleave(w[0])) for w in (up_gate, down))
     elif experts.shuffled:
         raise ValueError(f"shuffled is True; it must be False, as {kind.algo} is never shuffled")

@@ -15,6 +15,7 @@ from paddle_ext.formats.base import CHUNK, Format, Layout, Weight
 from paddle_ext.ops.lora import ON_WEIGHT_ONLY, ON_ZERO_POINT, Adapter
 from paddle_ext.ops.weight_only import FP8_LAYER, LAYER, ZERO_POINT_LAYER, is_fp8
 
+GROUP_SIZES = (128, 64, 32)
 _TILE_BYTES = 128
 
 
@@ -58,8 +59,12 @@ class WeightOnlyFormat(Format):
     scale = "weight_scale"
 
     def __post_init__(self) -> None:
-        if self.group_size not in (-1, 64, 128):
-            raise ValueError(f"group_size is {self.group_size}; it must be -1, 64 or 128")
+        if self.group_size not in (-1, *GROUP_SIZES):
+            raise ValueError(f"group_size is {self.group_size}; it must be -1, 32, 64 or 128")
+
+    @property
+    def file_version(self) -> int:
+        return 3 if self.group_size == 32 else 2 if self.has_zero_point else 1
 
     @property
     def weight_dtype(self) -> str:
@@ -109,7 +114,8 @@ class WeightOnlyFormat(Format):
         arrays = {"quant_weight": codes}
         for key, array in zip(list(layout)[1:], weight[1:], strict=False):
             shape, dtype = layout[key]
-            arrays[key] = np.pad(array.astype(dtype), [(0, 0), columns]).reshape(shape)
+            rows = (0, shape[0] - len(array) if self.group_size > 0 else 0)
+            arrays[key] = np.pad(array.astype(dtype), [rows, columns]).reshape(shape)
         return arrays
 
     def pack(self, matrix: Tensor, importance: Tensor | None = None) -> Weight:
@@ -171,7 +177,7 @@ class WeightOnlyFormat(Format):
 
 
 class ZeroPointFormat(WeightOnlyFormat):
-    tensors, has_zero_point, file_version = Asymmetric, True, 2
+    tensors, has_zero_point = Asymmetric, True
 
     def layout(self, k: int, n: int, half: str = "bfloat16") -> Layout:
         layout = super().layout(k, n, half)

@@ -1,6 +1,7 @@
 """Layers on top of `paddle_ext.functional`."""
 
 from paddle_ext.nn.dense import LayerNorm, Linear, RMSNorm, ZeroCenteredRMSNorm
+from paddle_ext.nn.experts import GroupedExperts
 from paddle_ext.nn.fused import GatedMLP, linear_cross_entropy, project
 from paddle_ext.nn.lora import LoRALinear
 from paddle_ext.nn.moe import WintxMoE
@@ -11,6 +12,7 @@ from paddle_ext.nn.wintx import WintxLinear
 
 __all__ = [
     "GatedMLP",
+    "GroupedExperts",
     "LayerNorm",
     "Linear",
     "LoRALinear",

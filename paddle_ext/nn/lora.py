@@ -20,6 +20,8 @@ from paddle_ext.nn.quantized import QuantizedLinear, features, float_dtype, stor
 from paddle_ext.nn.read_only import computed_weight
 from paddle_ext.ops import lora
 
+ADAPTER_KEYS = ("lora_a", "lora_b")
+
 
 @traceable
 def new_seed(beside: Tensor) -> Tensor:

@@ -18,6 +18,8 @@ Operands = tuple[tuple[Tensor, ...], tuple[Any, ...]]
 
 MOST_SIBLINGS = 3
 ACTIVATIONS = ("silu", "gelu_tanh")
+INTERLEAVED_INT2 = "interleaved_int2"
+"""The algo of a stack in the layout of FastDeploy's int2 experts."""
 
 _WEIGHT_SLOTS = 5
 _WEIGHT, _BIAS, _LORA_A, _LORA_B, _INPUTS = 0, 6, 7, 8, 10
@@ -34,6 +36,9 @@ def _gradients(first: int, layers: int) -> list[int]:
 _PROJECT = OneFormOp("project", _gradients(3, MOST_SIBLINGS), MOST_SIBLINGS)
 _GATED_MLP = OneFormOp("gated_mlp", _gradients(3, 3))
 _LOSS = OneFormOp("linear_cross_entropy", _gradients(2, 1))
+_EXPERTS = OneFormOp(
+    "grouped_experts", [0, 2, *(3 + at + i for at in (0, _INPUTS) for i in (_LORA_A, _LORA_B))]
+)
 
 
 def float_operands(
@@ -109,6 +114,22 @@ def gated_mlp(
     mode = "replay" if run.skips_next() else "training"
     (out,) = _GATED_MLP(own + inputs, (activation, mode, epsilon, *attrs), wanted)
     return run.watch(out, [x] if origin is None else [x, origin.given])
+
+
+def grouped_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    weights: Tensor,
+    up_gate: Operands,
+    down: Operands,
+    activation: str = "silu",
+) -> Tensor:
+    """Both layers are stacks, with neither a bias nor a permutation."""
+    for name, tensor in [("x", x), ("expert_ids", expert_ids), ("weights", weights)]:
+        check_tensor("grouped_experts", name, tensor)
+    layers, attrs = _joined([up_gate, down])
+    inputs = (*amp.cast_for_matmul(x), expert_ids, weights, *layers)
+    return _EXPERTS(inputs, (activation, *attrs), _EXPERTS.wanted(inputs))[0]
 
 
 def linear_cross_entropy(

@@ -1,14 +1,14 @@
-"""A mixture of experts on packed weights. These ops are for inference, and have no gradients."""
+"""A mixture of experts on packed weights, step by step. `nn.GroupedExperts` is all steps in one."""
 
 from __future__ import annotations
 
-from paddle_ext._runtime.compat import Tensor, traceable
+from paddle_ext._runtime.compat import Tensor, eager_grad_mode, traceable
 from paddle_ext._runtime.dispatch import Op, check_tensor
 
-_DISPATCH = Op("moe_dispatch")
-_FFN = Op("moe_expert_ffn")
-_INT2_FFN = Op("moe_expert_ffn_wint2")
-_COMBINE = Op("moe_combine")
+_DISPATCH = Op("moe_dispatch", ("x", "logits"), ("sorted", "weights"))
+_FFN = Op("moe_expert_ffn", ("permute_input",), ("output_tensor",))
+_INT2_FFN = Op("moe_expert_ffn_wint2", ("permute_input",), ("output_tensor",))
+_COMBINE = Op("moe_combine", ("sorted", "weights"))
 
 
 @traceable
@@ -22,6 +22,15 @@ def moe_dispatch(
     """
     by_expert, prefix_sum, weights, rows = _DISPATCH((x, logits, bias), (top_k, normalize))
     return by_expert, prefix_sum, weights, rows
+
+
+def _check_frozen(op: str, x: Tensor, bias: Tensor | None) -> None:
+    is_trained = [not getattr(tensor, "stop_gradient", True) for tensor in (x, bias)]
+    if all(is_trained) and eager_grad_mode() is not False:
+        raise ValueError(
+            f"{op}: up_gate_proj_bias needs a gradient; it must be frozen, "
+            "as only permute_input gets one"
+        )
 
 
 def _quant_method_of(weight: Tensor, scale: Tensor) -> str:
@@ -69,6 +78,7 @@ def moe_expert_ffn(
         up_gate_proj_scale,
         down_proj_scale,
     )
+    _check_frozen("moe_expert_ffn", permute_input, up_gate_proj_bias)
     return _FFN(inputs, (quant_method, used_in_ep_low_latency))[0]
 
 
@@ -109,6 +119,7 @@ def moe_expert_ffn_wint2(
         down_proj_code_scale,
         down_proj_code_zp,
     )
+    _check_frozen("moe_expert_ffn_wint2", permute_input, up_gate_proj_bias)
     return _INT2_FFN(inputs, (used_in_ep_low_latency,))[0]
 
 

@@ -12,7 +12,14 @@ from paddle.nn import Layer
 from paddle_ext import nn
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.models.patching.blocks import Block, Replacing
+from paddle_ext.models.layers.experts import ExpertList, FloatStacks
+from paddle_ext.models.patching.blocks import (
+    Block,
+    Replacing,
+    class_before_patch,
+    known_block,
+    patch_block,
+)
 from paddle_ext.models.patching.mlps import SHOWN
 from paddle_ext.nn.fused import is_fusable, try_gated_mlp
 from paddle_ext.nn.plain import is_called_plainly
@@ -21,6 +28,7 @@ from paddle_ext.paddleformers.compat.modeling import is_tanh_gelu
 
 Forward = Callable[..., Any]
 _MODELS = "paddleformers.transformers"
+_MIXTURE = f"{_MODELS}.ernie4_5_moe.modeling.Ernie4_5_MoeSparseMoeBlock"
 _IGNORED = -100
 
 
@@ -123,9 +131,9 @@ BLOCKS = (
     Block("paddleformers.nn.mlp.MLP", _mlp, SHOWN, _mlp_reason),
     Block(f"{_MODELS}.ernie4_5_moe.modeling.Ernie4_5_MoeMLP", _mlp, SHOWN, _mlp_reason),
     Block(
-        f"{_MODELS}.ernie4_5_moe.modeling.Ernie4_5_MoeSparseMoeBlock",
+        _MIXTURE,
         routing.mixture,
-        "routing in plain ops on a CPU",
+        "routing to grouped experts, or on a CPU",
         routing.unsupported_reason,
     ),
     Block(f"{_MODELS}.llama.modeling.LLamaAttention", _attention, "q, k and v as one op"),
@@ -142,3 +150,34 @@ BLOCKS = (
         ]
     ),
 )
+
+
+def _ungroupable_reason(block: Any) -> str | None:
+    from paddleformers.transformers.ernie4_5_moe.modeling import Ernie4_5_MoeMLP
+
+    if reason := routing.unsupported_reason(block):
+        return reason
+    is_patched = class_before_patch(block) or known_block(block)
+    classes = {class_before_patch(mlp) or type(mlp) for mlp in block.experts}
+    if not is_patched or compat.overrides_forward(block) or classes != {Ernie4_5_MoeMLP}:
+        return "they or their block have a forward of their own"
+    if any(mlp.moe_dropout_prob for mlp in block.experts):
+        return "they have dropout"
+    return _mlp_reason(block.experts[0])
+
+
+def _route_to_grouped(block: Any) -> None:
+    if found := known_block(block):
+        patch_block(block, found)
+
+
+def _stacks_activation(experts: Any) -> str | None:
+    if type(experts.act_fn) is paddle.nn.Silu:
+        return "silu"
+    return "gelu_tanh" if is_tanh_gelu(experts.act_fn) else None
+
+
+EXPERT_LIST = ExpertList(
+    _MIXTURE, lambda block: _activation(block.experts[0]), _ungroupable_reason, _route_to_grouped
+)
+FLOAT_STACKS = FloatStacks("paddleformers.nn.experts.MoeExperts", _stacks_activation)

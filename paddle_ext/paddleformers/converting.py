@@ -15,6 +15,7 @@ from paddle_ext.models.io import layouts
 from paddle_ext.models.io.model_files import QUANTIZED
 from paddle_ext.models.io.packed_layers import packed_layers
 from paddle_ext.models.io.writing import Contents, check_file, refuse_to_replace, write_file
+from paddle_ext.models.layers.experts import separate_for_good
 from paddle_ext.models.layers.kinds import ROUTERS
 from paddle_ext.models.layers.patterns import matches, singles_out
 from paddle_ext.models.quantization.converting import converted
@@ -78,6 +79,7 @@ def _calibrated(
     batches = calibration_batches(file.path.parent, calibration, windows, window_size)
     model, report = load(file.path.parent, [choice], batches)
     print(report)
+    separate_for_good(model)
     contents = saving.weights_of(model, _narrowed(model, {s.dtype for s in file.specs.values()}))
     print(f"{sum(spec.nbytes for spec in contents.specs.values()) / 2**20:.2f} MiB in all")
     return contents

@@ -8,6 +8,7 @@ from typing import Any
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.formats import INT2, INT4, INT8, QuantConfig
 from paddle_ext.models.io.writing import refuse_to_replace
+from paddle_ext.models.layers.experts import separate_for_good
 from paddle_ext.models.layers.kinds import Kind
 from paddle_ext.models.layers.patterns import Patterns, choose, matches
 from paddle_ext.models.layers.walk import layers_of_kind
@@ -99,6 +100,7 @@ def quantize_for_server(
     )
     if batches:
         print(report)
+    separate_for_good(model)
     save_pretrained(model, target, format=format, ranks=ranks)
     size = sum(path.stat().st_size for path in target.rglob("*.safetensors")) / 2**20
     count = len(layers_of_kind(model, Kind.QUANTIZED))

@@ -8,7 +8,7 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_ext._runtime.importing import when_imported
-from paddle_ext.models.layers import kinds
+from paddle_ext.models.layers import experts, kinds
 from paddle_ext.models.layers.integrations import INTEGRATIONS, Integration, Parts
 from paddle_ext.models.lora.files import FOLDER_FORMATS
 from paddle_ext.models.patching.blocks import BLOCKS
@@ -57,6 +57,8 @@ def _keep_from_to_static(module: ModuleType) -> None:
 def register() -> None:
     kinds.register(*layers.LAYERS)
     BLOCKS.extend(blocks.BLOCKS)
+    experts.EXPERT_LISTS.append(blocks.EXPERT_LIST)
+    experts.FLOAT_STACKS.append(blocks.FLOAT_STACKS)
     INTEGRATIONS.append(_PaddleFormers())
     FOLDER_FORMATS["paddleformers"] = adapter_files
     when_imported("paddleformers.transformers.model_utils", saving.take_over)

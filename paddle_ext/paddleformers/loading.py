@@ -15,7 +15,7 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.formats import QuantConfig
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.hub import local_path
-from paddle_ext.models.layers import in_place, originals
+from paddle_ext.models.layers import experts, in_place, originals
 from paddle_ext.models.layers.kinds import ROUTERS, Kind, kind_of
 from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, listed, matches
 from paddle_ext.models.layers.report import Report, warn
@@ -103,6 +103,35 @@ def _quantize_in_memory(
     return whole
 
 
+def _fill(
+    model: Layer,
+    source: Source,
+    choices: Sequence[Choice],
+    batches: list[Any] | None,
+    ignore: Patterns,
+    progress: bool,
+) -> Report:
+    report = Report()
+    has_adapters = "adapters" in source.file.metadata
+    # A model that we do not know may read a weight without calling its layer.
+    in_memory = has_adapters or (batches and model.config.model_type not in FAMILIES)
+    configs = {
+        name: config
+        for config, *patterns in (() if in_memory else choices)
+        for name in layers_to_quantize(model, *patterns)
+    }
+    patch(model)
+    if has_adapters:
+        _load_with_adapters(model, source.file, ignore)
+    else:
+        report = fill(model, source, configs, ignore, progress, batches)
+    if in_memory:
+        report = _quantize_in_memory(model, choices, batches, progress)
+    if adapter := adapter_beside(source.file):
+        load_lora(model, adapter)
+    return report
+
+
 def load(
     folder: Path,
     choices: Sequence[Choice],
@@ -129,23 +158,14 @@ def load(
             f"{folder} has fused layers that were made for one rank; tensor parallelism needs a "
             "checkpoint with Hugging Face's layers"
         )
-    has_adapters = "adapters" in source.file.metadata
-    # A model that we do not know may read a weight without calling its layer.
-    in_memory = has_adapters or (batches and model.config.model_type not in FAMILIES)
-    configs = {
-        name: config
-        for config, *patterns in (() if in_memory else choices)
-        for name in layers_to_quantize(model, *patterns)
-    }
-    patch(model)
-    if has_adapters:
-        _load_with_adapters(model, source.file, ignore)
-    else:
-        report = fill(model, source, configs, ignore, progress, batches)
-    if in_memory:
-        report = _quantize_in_memory(model, choices, batches, progress)
-    if adapter := adapter_beside(source.file):
-        load_lora(model, adapter)
+    stored = experts.stacks_with_layers_in(source.shapes)
+    with experts.separated(
+        model, stored if source.is_converted else experts.stacks_of_models, whole := Report()
+    ):
+        report = _fill(model, source, choices, batches, ignore, progress)
+    report.skipped |= whole.skipped
+    for reason in set(whole.skipped.values()):
+        warn(f"from_pretrained: {reason}")
     return model, report
 
 
@@ -195,7 +215,7 @@ def from_pretrained(
     require_paddleformers()
     model, _ = load(local_path(name_or_folder, revision), choices, calibration, config, **options)
     model.config.name_or_path = name_or_folder
-    for layer in layers_of_kind(model, Kind.QUANTIZED).values():
+    for layer in layers_of_kind(model, Kind.QUANTIZED).values():  # Grouped experts have 16 bits.
         layer.quant_config.format.check_grad_precision(grad_precision)
         layer.grad_precision = grad_precision
     return model

@@ -19,7 +19,7 @@ from paddle_ext.models.io import model_files
 from paddle_ext.models.io.atomic import replacing
 from paddle_ext.models.io.folders import Folder
 from paddle_ext.models.io.writing import Contents
-from paddle_ext.models.layers import parallel
+from paddle_ext.models.layers import experts, parallel
 from paddle_ext.models.layers.kinds import Kind, kind_of, known
 from paddle_ext.models.layers.walk import distinct_tensors, named_layers
 from paddle_ext.paddleformers import serving
@@ -81,11 +81,12 @@ def save_pretrained(
             "whole; give each rank a file of its own with paddle_ext.save_quantized or save_lora"
         )
     _follow_the_head(model)
-    if format != serving.OURS:
-        serving.save(model, Path(folder), format, ranks)
-        return
-    Path(folder).parent.mkdir(parents=True, exist_ok=True)
-    model_folder(Path(folder), config_files_of(model), False).write(weights_of(model))
+    with experts.separated(model, experts.stacks_for_files):
+        if format != serving.OURS:
+            serving.save(model, Path(folder), format, ranks)
+            return
+        Path(folder).parent.mkdir(parents=True, exist_ok=True)
+        model_folder(Path(folder), config_files_of(model), False).write(weights_of(model))
 
 
 def _check_whole(model: Layer, folder: Path) -> None:
@@ -129,9 +130,14 @@ def take_over(model_utils: ModuleType) -> None:
         self: Layer, save_dir: Any, is_main_process: bool = True, *args: Any, **kwargs: Any
     ) -> Any:
         layers = [layer for _, layer in named_layers(self)]
-        if not any(entry and entry.patched is None for entry in map(known, layers)):
+        has_experts = any(map(experts.is_stacked, layers))
+        if not has_experts and not any(
+            each and each.patched is None for each in map(known, layers)
+        ):
             return theirs(self, save_dir, is_main_process, *args, **kwargs)
-        if {kind_of(layer) for layer in layers}.isdisjoint((Kind.QUANTIZED, Kind.ADAPTED)):
+        if not has_experts and {kind_of(m) for m in layers}.isdisjoint(
+            (Kind.QUANTIZED, Kind.ADAPTED)
+        ):
             return _save_in_float(theirs, self, Path(save_dir), is_main_process, *args, **kwargs)
         if args or kwargs.get("state_dict") is not None or kwargs.get("variant"):
             raise ValueError(

@@ -17,6 +17,7 @@ from paddle_ext import nn
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.importing import when_imported
 from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers.experts import separate_for_good
 from paddle_ext.models.layers.kinds import PLAIN, Kind, class_named, kind_of, role_of
 from paddle_ext.models.layers.walk import layer_at
 from paddle_ext.nn.fused import FOREIGN_LORA, ForeignLoRA, foreign_product
@@ -145,6 +146,7 @@ def _serve_model(lora_model: ModuleType) -> None:
 
     @functools.wraps(theirs)
     def get_lora_model(self: Any, model: Layer, *args: Any, **kwargs: Any) -> Layer:
+        separate_for_good(model)
         patched = {name for name, layer in model.named_sublayers() if isinstance(layer, nn.Linear)}
         model = theirs(self, model, *args, **kwargs)
         for name, layer in model.named_sublayers():

@@ -12,10 +12,15 @@ import paddle
 from paddle.nn import Layer
 
 from paddle_ext.models.layers import parallel
+from paddle_ext.models.layers.experts import is_stacked, separate_for_good
 from paddle_ext.models.layers.kinds import Kind
-from paddle_ext.models.layers.walk import layers_of_kind
+from paddle_ext.models.layers.walk import layers_of_kind, named_layers
 from paddle_ext.models.lora.files import IN_A_FOLDER, load_lora, save_lora
 from paddle_ext.paddleformers.compat import trainer as compat
+
+
+def _stacked_adapters(model: Layer) -> bool:
+    return any(is_stacked(layer) and layer.adapter_settings for _, layer in named_layers(model))
 
 
 class _Adapters:
@@ -25,7 +30,19 @@ class _Adapters:
         is_split = args.use_hybrid_parallel or args.use_expert_parallel or args.enable_auto_parallel
         if is_split or args.sharding or parallel.is_split_across_ranks(model):
             return False
-        return hasattr(model, "save_pretrained") and bool(layers_of_kind(model, Kind.ADAPTED))
+        is_adapted = layers_of_kind(model, Kind.ADAPTED) or _stacked_adapters(model)
+        return hasattr(model, "save_pretrained") and bool(is_adapted)
+
+    def prepare(self, trainer: Any, checkpoint: Any) -> None:
+        """Their checkpoints, and those of our earlier releases, have a layer for each expert."""
+        if self.serves(trainer) and (not checkpoint or self.is_in(checkpoint)):
+            return
+        if trainer.optimizer is not None and _stacked_adapters(trainer.model):
+            raise ValueError(
+                "the Trainer has an optimizer on stacked adapters, and its checkpoints need a "
+                "layer for each expert; make it and train inside paddle_ext.separate_experts(model)"
+            )
+        separate_for_good(trainer.model)
 
     def is_in(self, folder: Any) -> bool:
         return isinstance(folder, str | os.PathLike) and Path(folder, IN_A_FOLDER).exists()

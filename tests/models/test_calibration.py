@@ -97,7 +97,7 @@ class CalibrationTest(OpTest):
 class TestOneLayer(CalibrationTest):
     def test_each_format_gains_and_reports_its_true_error(self):
         x = self.inputs(600)
-        cases = [(INT4, size, zero, 0.5) for size in (-1, 64, 128) for zero in (False, True)]
+        cases = [(INT4, size, zero, 0.5) for size in (-1, 32, 64, 128) for zero in (False, True)]
         cases += [("weight_only_int8", 64, zero, 0.8) for zero in (False, True)]
         cases += [(f"weight_only_int{bits}", -1, False, 0.95) for bits in ("2", "2.5")]
         for algo, size, zero, most in cases:
@@ -116,11 +116,10 @@ class TestOneLayer(CalibrationTest):
         x, weight = self.normal((400, 200)) @ self.normal((200, 200)), self.normal((200, 48))
         statistics = Statistics()
         statistics.add(self.tensor(x))
-        with mock.patch.object(gptq, "_PANEL", 200 * 20):
-            grid = QuantConfig(INT4, 64, zero_point=True).format
-            levels, *found = gptq.choose_levels(
-                self.tensor(weight), statistics.factors, grid, "float16"
-            )
+        grid = QuantConfig(INT4, 64, zero_point=True).format
+        levels, *found = gptq.choose_levels(
+            self.tensor(weight), statistics.factors, grid, "float16"
+        )
         scales, zeros = (each.repeat(64, 0) for each in found)
         hessian = reference.linear(x.T, x)
         order, hessian = np.argsort(-hessian.diagonal()), hessian / hessian.diagonal().mean()
@@ -211,6 +210,24 @@ class TestModels(CalibrationTest):
             with self.subTest(cls=cls.__name__, rows=rows):
                 self.assertLess(gain, 0.6)
                 self.assertEqual([note in each for each in report.notes.values()], [True] * 3)
+
+    def test_forwards_that_are_rewound_hold_only_their_blocks_inputs(self):
+        alive, most = weakref.WeakSet(), []
+
+        class Counted(Block):
+            def forward(self, x):
+                alive.add(wide := paddle.tanh(self.gate(x)) * self.up(x))
+                most[-1] = max(most[-1], len(alive))
+                return x + self.down(wide)
+
+        batches, reports = self.inputs(1600).split(8), []
+        model = nn.Sequential(Counted(), Counted(), Experts(), nn.Linear(8, 16))
+        for limit, twin in [(1 << 28, copy.deepcopy(model)), (0, model)]:
+            most.append(0)
+            with mock.patch.object(calibration, "HELD_VALUES", limit):
+                reports.append(calibrate(twin, batches, INT4, 32))
+        self.assertEqual(most, [16, 2])
+        self.assertEqual(reports[0], reports[1])
 
     def test_one_layers_statistics_exist_at_a_time(self):
         alive, counts, add = weakref.WeakSet(), [], Statistics.add

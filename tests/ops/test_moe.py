@@ -2,6 +2,7 @@ import itertools
 
 import numpy as np
 from support import HALVES, MODES, OpTest, also_as_sm80, also_on_gpu
+from support.experts import assert_near, assert_right_gradients
 
 from paddle_ext import ops
 from paddle_ext.check import reference, samples
@@ -182,6 +183,35 @@ class TestRouting(OpTest):
             self.assert_close(
                 self.differentiate(mode, there_and_back, arrays, (), None)[0], arrays[0]
             )
+
+    def test_gradients_reach_x_and_the_logits_through_the_experts(self):
+        for bits, normalize in [(4, True), (8, False), (2, False)]:
+            assert_right_gradients(self, f"weight_only_int{bits}", normalize)
+
+    def test_each_gradient_alone_in_every_mode(self):
+        x, logits, dy = (
+            self.normal((6, 8), "float16"),
+            self.normal((6, 4)),
+            self.normal((6, 8), "float16"),
+        )
+        for mode in MODES:
+            _, (x_grad, _) = self.differentiate(mode, there_and_back, [x, logits], (0,), dy)
+            assert_near(
+                x_grad, reference.wide(dy), 2**-10
+            )  # The weights add up to one, whatever the logits.
+            _, (_, logits_grad) = self.differentiate(mode, there_and_back, [x, logits], (1,), dy)
+            self.assertLess(np.abs(to_array(logits_grad)).max(), 1e-5)
+
+    def test_a_combination_may_read_a_row_twice_or_never(self):
+        y, dy = self.normal((5, 77), "bfloat16"), self.normal((4, 77), "bfloat16")
+        weights, rows = self.normal((4, 2)), np.int32([[4, 0], [2, 2], [0, 1], [2, 0]])
+        _, grads = self.differentiate("dygraph", ops.moe_combine, [y, weights, rows], (0, 1), dy)
+        expected = np.zeros(y.shape)
+        np.add.at(expected, rows, weights[..., None] * reference.wide(dy)[:, None])
+        self.assert_close(grads[0], expected)
+        self.assert_close(
+            grads[1], np.einsum("tjh,th->tj", reference.wide(y)[rows], reference.wide(dy))
+        )
 
     def test_bad_arguments(self):
         x, logits = self.tensors(self.normal((2, 8), "float16"), self.normal((2, 4)))

@@ -10,6 +10,7 @@ from paddle_ext.check.families import (
     Fp8Grad,
     FusedNorm,
     GatedMlp,
+    GroupedExperts,
     HeadLoss,
     LayerNorm,
     Linear,
@@ -98,23 +99,29 @@ def _variants():
 
     int4 = {"weight_dtype": "int4", "dtype": "bfloat16"}
     layouts = [{"group_size": 128}, int4, {"group_size": 64}, {"group_size": 128, **int4}, {}]
+    layouts += [{"group_size": 32, **int4}, {"group_size": 32}]
     for rows, options in zip([*TILE_ROWS, 261], itertools.cycle(layouts)):
         yield WeightOnly(rows=rows, k=1344, n=656, **options)
-    for (rows, k, n), options in zip(FEW_ROWS_AND_SPLITS, itertools.cycle(layouts[:2])):
+    for (rows, k, n), options in zip(
+        FEW_ROWS_AND_SPLITS, itertools.cycle(layouts[:2] + layouts[-2:])
+    ):
         yield WeightOnly(rows=rows, k=k, n=n, **options)
 
     shifted = [{"group_size": 64}, {"dtype": "bfloat16", "group_size": 128}, {"dtype": "bfloat16"}]
+    shifted += [{"group_size": 32, "dtype": "bfloat16"}, {"group_size": 32, "weight_dtype": "int8"}]
     shapes = [(rows, 448, 656) for rows in [*TILE_ROWS, 261]] + FEW_ROWS_AND_SPLITS
     for (rows, k, n), options in zip(shapes, itertools.cycle(shifted)):
         yield ZeroPoint(rows=rows, k=k, n=n, **options)
-    for (rows, n), options in itertools.product([(3, 80), (5, 1040), (40, 80)], shifted[:2]):
+    for (rows, n), options in itertools.product(
+        [(3, 80), (5, 1040), (40, 80), (250, 144)], shifted[:2]
+    ):
         yield ZeroPoint(rows=rows, n=n, weight_dtype="int8", **options)
 
     yield Permute(rows=19, dtype="bfloat16", autograd=True)
     yield Permute(axis=0, dtype="float64", inverse=True, autograd=True)
 
     yield Fp8Grad(k=128, n=48, group_size=64, **int4)
-    yield Fp8Grad(rows=2100, k=2112, n=400, group_size=128)
+    yield Fp8Grad(rows=2100, k=2112, n=400, group_size=32)
     yield Fp8Grad(rows=2100, k=2112, n=400, **int4)
 
     yield Lora(rows=131, k=1100, n=530, dtype="bfloat16", autograd=True)
@@ -153,6 +160,24 @@ def _variants():
         k, is_joined = 3136 if rows == 120 else 192, index % 2 == 0
         yield GatedMlp(rows=rows, k=k, inner=192, joined=is_joined, kind=next(kinds))
     yield GatedMlp(rows=5, k=192, inner=192, joined=True, kind="int2.5", activation="gelu_tanh")
+
+    kinds = itertools.cycle(
+        [
+            {"group_size": 32, "zero_point": True, "dtype": "bfloat16"},
+            {"kind": "interleaved"},
+            {"kind": "int8", "group_size": 128, "zero_point": True},
+            {"kind": "int2", "dtype": "bfloat16"},
+            {"kind": "int8", "group_size": 64, "half": "float16", "dtype": "bfloat16"},
+        ]
+    )
+    for rows in (14, 30, 60, 120, 170, 250, 290):  # Hopper's tiles, and several bands.
+        yield GroupedExperts(rows=rows, hidden=192, inner=192, rank=16, **next(kinds), **grads)
+    yield GroupedExperts(rows=300, hidden=576, inner=576, busiest=1.0, dropout=0.25, **grads)
+    yield GroupedExperts(rows=200, kind="interleaved", busiest=0.5, dtype="bfloat16", **grads)
+    yield GroupedExperts(rows=5, experts=40, rank=0, activation="gelu_tanh", **grads)
+    yield GroupedExperts(rank=72, dropout=0.25, dtype="float32", id_dtype="int32", **grads)
+    yield GroupedExperts(rank=24, adapted=("down_",), **grads)
+    yield GroupedExperts(rank=48, adapted=("up_gate_",), **grads)
 
     yield HeadLoss(rows=150, n=1000, kind="transposed", chunk_rows=64, ignores=True, **grads)
     yield HeadLoss(rows=41, k=19, n=77, kind="float", dtype="float64", reduction="none", **grads)
@@ -249,6 +274,7 @@ def _large():
 
     yield Siblings(rows=18, k=4096), "rows", 2**20 + 18, 90
     yield GatedMlp(rows=18, k=4096, inner=4096, kind="float"), "rows", 2**20 + 18, 90
+    yield GroupedExperts(rows=18, hidden=4096, top_k=1), "rows", 2**20 + 18, 90
     yield HeadLoss(rows=18, k=4096, reduction="none"), "rows", 2**20 + 18, 90
 
     for algo, arch in [("weight_only_int4", 90), ("weight_only_int8", 80)]:

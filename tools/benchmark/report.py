@@ -23,6 +23,7 @@ FLOORS = {
     "weight_only": "dense bf16",
     "wintx": "dense bf16",
     "moe": "dense bf16",
+    "grouped_experts": "four grouped GEMMs",
     "winx_unzip": "a fill",
     "winx_zip": "a negation",
     "decoding": "dense bf16",

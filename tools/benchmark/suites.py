@@ -15,6 +15,7 @@ import upstream
 from benchmark import (
     block,
     decoding,
+    experts,
     harness,
     linear,
     lora,
@@ -51,6 +52,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "weight_only_linear": weight_only.forward,
     "weight_only_peers": weight_only.peers,
     "weight_only_zero_point": weight_only.zero_point,
+    "weight_only_groups_of_32": weight_only.groups_of_32,
     "weight_only_fp16_scales": weight_only.fp16_scales,
     "weight_only_fp8_grad": weight_only.fp8,
     **{
@@ -69,6 +71,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "wintx_linear_grad": wintx.backward,
     "moe_expert_ffn": moe.weight_only,
     "moe_expert_ffn_wint2": moe.int2,
+    "grouped_experts": experts.cases,
     "block": block.cases,
     "scaling": scaling.cases,
 }

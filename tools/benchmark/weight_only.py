@@ -210,10 +210,21 @@ def zero_point() -> Iterator[Case]:
         (11008, 4096, 4, 128),
         (4096, 4096, 4, 64),
         (4096, 4096, 8, 128),
+        (11008, 4096, 8, 32),
     ]:
         layer = Layer(n, k, bits, group_size)
         for m in [1, *ROWS]:
             yield from _zero_point_cases(layer, m)
+
+
+def groups_of_32() -> Iterator[Case]:
+    for n, k in [(11008, 4096), (4096, 4096), (3584, 18944)]:
+        layer, usual = Layer(n, k, 4, 32), Layer(n, k, 4, 128)
+        for m, backward in itertools.product([1, 8, 40, *ROWS], (False, True)):
+            case = layer.case(m, backward)
+            case.shape = f"{'backward' if backward else 'forward'}, {case.shape}"
+            case.peers, case.paddle_peers = {}, {"groups of 128": usual.case(m, backward).ours}
+            yield case
 
 
 def _fp16_scales_case(layer: Layer, m: int) -> Case:

@@ -5,6 +5,8 @@ Attention, RoPE, the embedding, the sums and AdamW are Paddle's built-in ops.
 
 from __future__ import annotations
 
+import functools
+import math
 import sys
 import time
 from typing import Any
@@ -17,8 +19,10 @@ from paddle.nn.functional.flash_attention import flash_attention
 
 import paddle_ext
 from paddle_ext import nn
-from paddle_ext._runtime.arrays import to_tensor
+from paddle_ext._runtime.arrays import Array, to_array, to_tensor
 from paddle_ext._runtime.compat import Tensor
+from paddle_ext.formats import QuantConfig
+from paddle_ext.formats.experts import Experts, stack
 from step import plan
 from step.plan import HEAD_WIDTH, Model, Run
 
@@ -28,14 +32,43 @@ def _linear(k: int, n: int, has_bias: bool = False) -> paddle.nn.Layer:
     return nn.Linear(k, n, weight, None if has_bias else False)
 
 
-class Block(paddle.nn.Layer):
+def _mlp(width: int, inner: int) -> paddle.nn.Layer:
+    return nn.GatedMLP(_linear(width, inner), _linear(width, inner), _linear(inner, width))
+
+
+@functools.cache
+def _packed_experts(model: Model) -> list[list[Array]]:
+    """One layer's, on the host. Every layer gets a copy."""
+    sizes = [(model.width, 2 * model.expert_inner), (model.expert_inner, model.width)]
+    kind, stacks = QuantConfig("weight_only_int4", plan.GROUP_SIZE).format, []
+    for k, n in sizes:
+        matrices = (kind.pack(_linear(k, n).weight) for _ in range(model.experts))
+        stacks.append(list(map(to_array, stack(matrices))))
+    return stacks
+
+
+class Mixture(paddle.nn.Layer):
     def __init__(self, model: Model) -> None:
+        super().__init__()
+        up_gate, down = ([to_tensor(a, None) for a in each] for each in _packed_experts(model))
+        self.experts, self.top_k = nn.GroupedExperts(Experts(up_gate, down)), model.top_k
+        self.shared = _mlp(model.width, 2 * model.expert_inner)
+        self.router = _linear(model.width, model.experts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        logits = self.router(x).reshape([-1, self.router.weight.shape[1]]).astype("float32")
+        best, ids = logits.topk(self.top_k)
+        return self.experts(x, ids, paddle.nn.functional.softmax(best)) + self.shared(x)
+
+
+class Block(paddle.nn.Layer):
+    def __init__(self, model: Model, is_mixture: bool = False) -> None:
         super().__init__()
         width, inner, kv_width = model.width, model.inner, model.kv_heads * HEAD_WIDTH
         self.first, self.second = nn.RMSNorm(width), nn.RMSNorm(width)
         qkv = [_linear(width, n, model.has_qkv_bias) for n in (width, kv_width, kv_width)]
         self.qkv, self.out = paddle.nn.LayerList(qkv), _linear(width, width)
-        self.mlp = nn.GatedMLP(_linear(width, inner), _linear(width, inner), _linear(inner, width))
+        self.mlp = Mixture(model) if is_mixture else _mlp(width, inner)
 
     def forward(self, x: Tensor, sin: Tensor, cos: Tensor) -> Tensor:
         q, k, v = (t.reshape([0, 0, -1, HEAD_WIDTH]) for t in nn.project(self.first(x), self.qkv))
@@ -53,12 +86,15 @@ class LanguageModel(paddle.nn.Layer):
         super().__init__()
         self.embedding = paddle.nn.Embedding(model.vocabulary, model.width)
         self.blocks = paddle.nn.LayerList()
-        for _ in range(model.layers):
-            self.blocks.append(block := Block(model))
+        for index in range(model.layers):
+            self.blocks.append(block := Block(model, is_mixture := bool(index and model.experts)))
             options: dict[str, Any] = {"grad_precision": grad_precision, "progress": False}
+            options["exclude"] = ["router"] if is_mixture else []
             paddle_ext.quantize(block, "weight_only_int4", plan.GROUP_SIZE, **options)
         self.norm, self.head = nn.RMSNorm(model.width), _linear(model.width, model.vocabulary)
-        paddle_ext.add_lora(self, plan.RANK, plan.ALPHA, exclude="head")
+        paddle_ext.add_lora(
+            self, model.rank, plan.ALPHA, exclude=["head", "router"][: 1 + bool(model.experts)]
+        )
 
     def forward(
         self, ids: Tensor, labels: Tensor, angles: list[Tensor], recomputes: bool
@@ -67,6 +103,15 @@ class LanguageModel(paddle.nn.Layer):
         for block in self.blocks:
             x = recompute(block, x, *angles) if recomputes else block(x, *angles)
         return nn.linear_cross_entropy(self.norm(x), self.head, labels)
+
+
+def rotary_tables(length: int) -> list[Tensor]:
+    frequencies = 5e5 ** -(np.arange(HEAD_WIDTH) % (HEAD_WIDTH // 2) * 2 / HEAD_WIDTH)
+    angles, dtype = (
+        np.outer(np.arange(length), frequencies)[None, :, None],
+        paddle.get_default_dtype(),
+    )
+    return [to_tensor(f(angles).astype(dtype), paddle.get_device()) for f in (np.sin, np.cos)]
 
 
 class Contender:
@@ -87,15 +132,14 @@ class Contender:
         self.measure(*plan.RUNS[0])
 
     def _batch(self, run: Run) -> list[Any]:
-        frequencies = 5e5 ** -(np.arange(HEAD_WIDTH) % (HEAD_WIDTH // 2) * 2 / HEAD_WIDTH)
-        angles = np.outer(np.arange(run.length), frequencies)[None, :, None]
         device, shape = paddle.get_device(), (2, run.batch, run.length)
         tokens = [
             to_tensor(each, device) for each in self.rng.integers(0, self.sizes.vocabulary, shape)
         ]
-        dtype = paddle.get_default_dtype()
-        tables = [to_tensor(f(angles).astype(dtype), device) for f in (np.sin, np.cos)]
-        return [*tokens, tables, run.recomputes]
+        return [*tokens, rotary_tables(run.length), run.recomputes]
+
+    def trained_values(self) -> int:
+        return sum(math.prod(parameter.shape) for parameter in self.trained)
 
     def _update(self) -> None:
         self.optimizer.step()

@@ -39,6 +39,8 @@ class Floor:
         import transformers
 
         model = Model(*sizes)
+        experts = {"moe_num_experts": model.experts, "moe_k": model.top_k}
+        experts |= {"moe_intermediate_size": model.expert_inner, "tie_word_embeddings": False}
         config = transformers.AutoConfig.for_model(
             model.family,
             vocab_size=model.vocabulary,
@@ -48,6 +50,7 @@ class Floor:
             num_attention_heads=model.heads,
             num_key_value_heads=model.kv_heads,
             max_position_embeddings=32768,
+            **(experts if model.experts else {}),
         )
         with torch.device("cuda"):
             transformers.AutoModelForCausalLM.from_config(config, dtype=BF16).save_pretrained(
@@ -106,7 +109,7 @@ class Library:
         loader, longest = self.module.FastLanguageModel, max(run.length for run in plan.RUNS)
         model, _ = loader.from_pretrained(folder, longest, dtype=BF16, load_in_4bit=True)
         options = {"lora_alpha": plan.ALPHA, "use_gradient_checkpointing": True}
-        return loader.get_peft_model(model, r=plan.RANK, target_modules=TARGETS, **options)
+        return loader.get_peft_model(model, r=self.sizes.rank, target_modules=TARGETS, **options)
 
     def _with_peft(self, folder: str) -> Any:
         import peft
@@ -127,9 +130,12 @@ class Library:
     def load(self, sizes: list[Any], folder: str) -> None:
         self.sizes = Model(*sizes)
         self.model = (self._with_unsloth if self.name == "Unsloth" else self._with_peft)(folder)
-        trained = [p for p in self.model.parameters() if p.requires_grad]
+        self.trained = trained = [p for p in self.model.parameters() if p.requires_grad]
         self.optimizer = torch.optim.AdamW(trained, plan.LEARNING_RATE)
         self.measure(*plan.RUNS[0])
+
+    def trained_values(self) -> int:
+        return sum(parameter.numel() for parameter in self.trained)
 
     def measure(self, *given: Any) -> tuple[float, int] | None:
         """Milliseconds, and the peak in bytes; or None if the GPU has too little memory."""

@@ -21,6 +21,11 @@ class Model(NamedTuple):
     heads: int
     kv_heads: int
     vocabulary: int
+    experts: int = 0
+    """With these, each layer but the first is a mixture, which also has two shared experts."""
+    top_k: int = 0
+    expert_inner: int = 0
+    rank: int = RANK
 
     @property
     def has_qkv_bias(self) -> bool:
@@ -31,6 +36,9 @@ MODELS = {
     "Llama-3-8B": Model("llama", 32, 4096, 14336, 32, 8, 128256),
     "Qwen2.5-7B": Model("qwen2", 28, 3584, 18944, 28, 4, 152064),
 }
+ERNIE = Model("ernie4_5_moe", 28, 2560, 12288, 20, 4, 103424, 64, 6, 1536, 8)
+"""ERNIE-4.5-21B-A3B"""
+CUT_LAYERS = 4
 
 
 class Run(NamedTuple):
@@ -41,6 +49,7 @@ class Run(NamedTuple):
 
 # By rising memory, because Paddle 2.6 cannot reset its peak.
 RUNS = [Run(1, 512, False), Run(2, 2048, True), Run(2, 8192, True), Run(2, 2048, False)]
+EXPERTS_RUN = Run(2, 2048, True)
 
 
 def median_ms(

@@ -45,6 +45,16 @@ def _curves(results: Results) -> str:
     return f"{table}\n\nAt no step do the two differ by more than {gap:.3f}."
 
 
+def _experts(results: Results) -> str:
+    rows = [
+        ["Layers", "Contender", "Trained values", "ms", "Peak GiB"],
+        ["--:", "---", *["--:"] * 3],
+    ]
+    for name, layers, values, ms, peak in results["experts"]:
+        rows.append([str(layers), name, f"{values / 1e6:.1f}M", f"{ms:.0f}", f"{peak / 2**30:.2f}"])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
 def fill_page(results: Results, page: Path) -> None:
     """Fills each `<!-- name -->` ... `<!-- end -->`."""
     hosts = (f"- {name}: {model['host']:.0f} ms" for name, model in results["models"].items())
@@ -53,6 +63,7 @@ def fill_page(results: Results, page: Path) -> None:
         "time": _table(results, 0),
         "memory": _table(results, 1),
         "host": "\n".join(hosts),
+        "experts": _experts(results),
         "curves": _curves(results),
     }
     block = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import paddle
@@ -48,6 +49,30 @@ def holding(parameter: Tensor, values: Tensor) -> Iterator[None]:
     finally:
         own._share_underline_tensor_to(parameter)
         parameter.stop_gradient = was_frozen
+
+
+def _with_shape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    view = tensor._slice(0, len(tensor))
+    view.get_tensor()._set_dims(list(shape))
+    return view
+
+
+def unstacked(stack: Tensor) -> list[Tensor]:
+    """Each part along the first axis, on the stack's own memory. This runs no kernel."""
+    stack = stack.detach() if stack.is_contiguous() else stack.detach().contiguous()
+    return [_with_shape(stack._slice(i, i + 1), stack.shape[1:]) for i in range(len(stack))]
+
+
+def restacked(parts: Sequence[Tensor]) -> Tensor | None:
+    """Undoes `unstacked`; or None if the parts no longer lie as that left them."""
+    first, size = parts[0], math.prod(parts[0].shape) * parts[0].element_size()
+    for index, part in enumerate(parts):
+        if (
+            not first._is_shared_buffer_with(part)
+            or part.data_ptr() != first.data_ptr() + index * size
+        ):
+            return None
+    return _with_shape(first.detach(), [len(parts), *first.shape])
 
 
 def as_subclass(tensor: Tensor, cls: type) -> Tensor:

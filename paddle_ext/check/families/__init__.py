@@ -7,6 +7,7 @@ one. The first field is the batch size.
 
 from paddle_ext.check.families.asymmetric import Permute, ZeroPoint
 from paddle_ext.check.families.base import Family
+from paddle_ext.check.families.grouped_experts import GroupedExperts
 from paddle_ext.check.families.layers import GatedMlp, HeadLoss, Siblings
 from paddle_ext.check.families.linear import Linear, ParamGradAdd
 from paddle_ext.check.families.lora import Lora
@@ -23,6 +24,7 @@ __all__ = [
     "Fp8Grad",
     "FusedNorm",
     "GatedMlp",
+    "GroupedExperts",
     "HeadLoss",
     "LayerNorm",
     "Linear",

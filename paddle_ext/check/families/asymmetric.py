@@ -56,7 +56,7 @@ class ZeroPoint(Family):
     has_bias: bool = option(True, False)
     dequantizes: bool = option(True, False)
     weight_dtype: str = attribute("int4", "int8")
-    group_size: int = attribute(-1, 64, 128)
+    group_size: int = attribute(-1, 32, 64, 128)
 
     def described(self) -> Inputs:
         kind = formats.QuantConfig(f"weight_only_{self.weight_dtype}", self.group_size).format

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -41,7 +41,7 @@ _PACKED = {
 _PACKED |= {"zero_point": formats.INT4, "act_order": formats.INT8}
 
 
-def _own(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def inputs_of(arrays: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
 
 
@@ -49,30 +49,34 @@ def _padded(matrix: Approximate, width: int) -> Approximate:
     return matrix.map(lambda array: np.pad(array, [(0, 0), (0, width - array.shape[1])]))
 
 
-class _Layer:
-    """A layer's formulas, as docs/models.md has them."""
+def activation_and_slope(name: str) -> tuple[Callable[[Array], Array], Callable[[Array], Array]]:
+    def function(gate: Array) -> Array:
+        half = gate / 2 if name == "silu" else (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)
+        return gate * (1 + np.tanh(half)) / 2
 
-    def __init__(self, case: _OnLayers, given: dict[str, Array], x: Array, k: int, n: int) -> None:
-        self.case, self.given, self.k, self.n, self.dtype = case, given, k, n, x.dtype
-        if kind := _PACKED.get(case.kind):
-            tensors = list(kind.weight(given))
-            tensors[-1] = layer_scales(tensors[-1], x)
-            self.dtype = tensors[-1].dtype
-            if "zero_point" in given:
-                dense = dequantize_asymmetric(
-                    tensors[0], tensors[1], given["zero_point"], 4, -1, True
-                )
-            else:
-                dense = reference.dequantize(kind.algo, tensors)
-            dense = dense[np.argsort(given["order"])] if given.get("order") is not None else dense
-            self.weight = Approximate.exactly(dense).rounded(
-                self.dtype
-            )  # Few rows skip a rounding.
-        else:
-            self.weight = Approximate.exactly(
-                given["weight"].T if case.kind == "transposed" else given["weight"]
-            )
-        self.boost, self.a = 1 / (1 - case.dropout), None
+    def slope(gate: Array) -> Array:
+        """By a complex step, which is exact. Far out the slope is flat."""
+        return function(np.clip(gate, -60, 60) + 1e-30j).imag / 1e-30 + 0 * gate
+
+    return function, slope
+
+
+class LayerFormulas:
+    """A layer's formulas, as docs/models.md has them. `weight` is [K, N] with any padding."""
+
+    def __init__(
+        self,
+        weight: Approximate,
+        dtype: Any,
+        given: dict[str, Array],
+        features: tuple[int, int],
+        dropout: float,
+        trained_as: str | None = None,
+    ) -> None:
+        """`trained_as` is "float" or "transposed" for a weight that has a gradient."""
+        self.weight, self.dtype, self.given, (self.k, self.n) = weight, dtype, given, features
+        self.dropout, self.trained_as = dropout, trained_as
+        self.boost, self.a = 1 / (1 - dropout), None
         if given["lora_a"] is not None:
             wide = np.promote_types(self.dtype, "float32").type
             self.a, self.b = (
@@ -87,12 +91,14 @@ class _Layer:
     def _product(self, left: Approximate, right: Approximate) -> Approximate:
         return left.times(right, self.dtype).rounded(self.dtype)
 
-    def forward(self, x: Approximate) -> Approximate:
+    def forward(self, x: Approximate, first_row: int = 0) -> Approximate:
+        """x is the rows from `first_row` on of what dropout's mask covers."""
         padded = _padded(x, len(self.weight.value))
         out = self._product(padded, self.weight.map(lambda w: w[:, : self.n]))
         self.x = x
         if self.a is not None:
-            kept = reference.dropout_mask(self.given["seed"], padded.value.shape, self.case.dropout)
+            shape = first_row + len(x.value), len(self.weight.value)
+            kept = reference.dropout_mask(self.given["seed"], shape, self.dropout)[first_row:]
             self.drop = lambda array: np.where(kept[:, : self.k], array, 0)
             self.hidden = self._product(x.map(self.drop), self.a)
             out = out + self._product(self.hidden, self.b)
@@ -104,8 +110,8 @@ class _Layer:
         """x's gradient, and the outputs for the parameters', which are sums of `parts` parts."""
         padded = _padded(dy, self.weight.value.shape[1])
         dx, sums = self._product(padded, self.weight.map(lambda w: w[: self.k].T)), {}
-        if self.case.kind in ("float", "transposed"):
-            sums["weight"] = (dy, self.x) if self.case.kind == "transposed" else (self.x, dy)
+        if self.trained_as:
+            sums["weight"] = (dy, self.x) if self.trained_as == "transposed" else (self.x, dy)
         if self.given["bias"] is not None:
             sums["bias"] = Approximate.exactly(np.ones((len(dy.value), 1))), dy
         if self.a is not None:
@@ -201,16 +207,34 @@ class _OnLayers(Family):
         names = ["x", *(prefix + name for prefix in self.layers() for name in self.trained)]
         leaves = {n: leaf(given[n]) for n in names if self.autograd and given.get(n) is not None}
         given |= leaves
-        layers = [self._operands(_own(given, p), *sizes) for p, sizes in self.layers().items()]
+        layers = [self._operands(inputs_of(given, p), *sizes) for p, sizes in self.layers().items()]
         outs = self.apply(given["x"], layers, given)
         if not self.autograd:
             return outs
         dys = [given[name] for name in self.out_grads[: len(outs)]]
         return [*outs, *paddle.grad(outs, list(leaves.values()), dys)]
 
-    def formulas(self, arrays: Mapping[str, Array]) -> list[_Layer]:
+    def _formulas(self, given: dict[str, Array], x: Array, sizes: tuple[int, int]) -> LayerFormulas:
+        if not (kind := _PACKED.get(self.kind)):
+            weight = Approximate.exactly(
+                given["weight"].T if self.kind == "transposed" else given["weight"]
+            )
+            return LayerFormulas(weight, x.dtype, given, sizes, self.dropout, self.kind)
+        tensors = list(kind.weight(given))
+        scales = tensors[-1] = layer_scales(tensors[-1], x)
+        if "zero_point" in given:
+            dense = dequantize_asymmetric(tensors[0], scales, given["zero_point"], 4, -1, True)
+        else:
+            dense = reference.dequantize(kind.algo, tensors)
+        dense = dense[np.argsort(given["order"])] if given.get("order") is not None else dense
+        weight = Approximate.exactly(dense).rounded(scales.dtype)  # Few rows skip a rounding.
+        return LayerFormulas(weight, scales.dtype, given, sizes, self.dropout)
+
+    def formulas(self, arrays: Mapping[str, Array]) -> list[LayerFormulas]:
         sizes = self.layers().items()
-        return [_Layer(self, _own(arrays, prefix), arrays["x"], *each) for prefix, each in sizes]
+        return [
+            self._formulas(inputs_of(arrays, prefix), arrays["x"], each) for prefix, each in sizes
+        ]
 
 
 def _total(terms: Sequence[Approximate], dtype: Any) -> Approximate:
@@ -275,15 +299,6 @@ class GatedMlp(_OnLayers):
         up = None if self.joined else layers[1]
         return [ops.gated_mlp(x, layers[0], up, layers[-1], self.activation)]
 
-    def _function(self, gate: Array) -> Array:
-        is_silu = self.activation == "silu"
-        half = gate / 2 if is_silu else (2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3)
-        return gate * (1 + np.tanh(half)) / 2
-
-    def _slope(self, gate: Array) -> Array:
-        """By a complex step, which is exact. Far out the slope is flat."""
-        return self._function(np.clip(gate, -60, 60) + 1e-30j).imag / 1e-30 + 0 * gate
-
     def exact(self, **arrays: Array) -> list[Any]:
         x, (*first, down) = arrays["x"], self.formulas(arrays)
         dtype, inner = down.dtype, self.inner
@@ -292,12 +307,13 @@ class GatedMlp(_OnLayers):
             outs[0].map(lambda a: a[:, :inner]),
             outs[-1].map(lambda a: a[:, a.shape[1] - inner :]),
         )
-        activated = gate.through(self._function)
+        function, slope = activation_and_slope(self.activation)
+        activated = gate.through(function)
         out = down.forward((activated * up).rounded(dtype)).output((*x.shape[:-1], self.n))
         if not self.autograd:
             return [out]
         act_grad, down_grads = down.backward(down.read(arrays["dy"]))
-        dys = [act_grad * up * gate.through(self._slope), act_grad * activated]
+        dys = [act_grad * up * gate.through(slope), act_grad * activated]
         if self.joined:
             dys = [
                 Approximate(np.hstack([d.value for d in dys]), np.hstack([d.squares for d in dys]))

@@ -124,10 +124,7 @@ class Experts(_AnyExperts):
 
     def _dense(self, stack: list[Array]) -> Sequence[Array]:
         interleaved, *scales = stack
-        count, rows, columns = interleaved.shape
-        blocks = interleaved.reshape(count, columns // 8, rows // 16, 8, 16)
-        plain = blocks.transpose(0, 2, 4, 1, 3).reshape(interleaved.shape)
-        return reference.unshuffle(reference.unzip(plain, *scales))
+        return reference.unshuffle(reference.unzip(reference.deinterleave(interleaved), *scales))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,7 @@ class WeightOnly(Family):
     dtype: str = option(*HALVES)
     has_bias: bool = option(True, False)
     weight_dtype: str = attribute("int8", "int4")
-    group_size: int = attribute(-1, 64, 128)
+    group_size: int = attribute(-1, 32, 64, 128)
 
     def described(self) -> Inputs:
         kind = formats.FORMATS[f"weight_only_{self.weight_dtype}"]
@@ -133,7 +133,7 @@ class Packing(Family):
     n: int = size(48, 256, step=16)
     dtype: str = option(*HALVES)
     algo: str = attribute("weight_only_int8", "weight_only_int4")
-    group_size: int = attribute(-1, 64, 128)
+    group_size: int = attribute(-1, 32, 64, 128)
     through_arch70: bool = option(False, True)
 
     def described(self) -> Inputs:

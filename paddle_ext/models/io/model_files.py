@@ -18,7 +18,7 @@ from paddle_ext.models.io.writing import Contents
 from paddle_ext.models.layers.kinds import Kind
 from paddle_ext.models.layers.walk import layers_of_kind
 
-FORMAT_VERSIONS = ("1", "2")
+FORMAT_VERSIONS = ("1", "2", "3")
 QUANTIZED = "paddle_ext.quantized"
 TRAINED = "trained"
 """The key, in the metadata of a model with adapters, for the names of its trainable parameters."""
@@ -102,7 +102,7 @@ def layers_in(file: Checkpoint, kind: str) -> Layers:
     if version not in FORMAT_VERSIONS:
         raise ValueError(
             f"{path} has format version {version}; "
-            f"this paddle_ext reads {' and '.join(FORMAT_VERSIONS)}"
+            f"this paddle_ext reads {FORMAT_VERSIONS[0]} to {FORMAT_VERSIONS[-1]}"
         )
     return described_layers(file, "layers")
 

@@ -15,7 +15,7 @@ from paddle_ext._runtime.arrays import BFLOAT16, Array, to_tensor
 from paddle_ext.checkpoint import Checkpoint, Spec
 from paddle_ext.formats import LayerSpec, Layout, QuantConfig, half_for
 from paddle_ext.formats.config import PERMUTATION
-from paddle_ext.formats.weight_only import Levels
+from paddle_ext.formats.weight_only import GROUP_SIZES, Levels
 from paddle_ext.models.io import layouts, model_files
 from paddle_ext.models.io.published_configs import published_format
 from paddle_ext.models.io.published_formats import PublishedFormat
@@ -116,7 +116,7 @@ class _Published(PackedLayers):
             half = min(halves, key=lambda half: np.abs(scales.astype(half) - scales).max())
         size, zero_point = grouping.size, bool(grouping.zeros.any())
         if origin := self._origins.get(name):
-            size = k if k in (64, 128) and size < 0 and origin.get("group_size") == k else size
+            size = k if k in GROUP_SIZES and size < 0 and origin.get("group_size") == k else size
             zero_point = (
                 bool(origin.get("zero_point")) or not np.isin(grouping.zeros, (0, -1)).all()
             )
@@ -124,19 +124,19 @@ class _Published(PackedLayers):
         return LayerSpec(config, k, n, grouping.permutation is not None), half
 
     def _grouping(self, name: str) -> _Grouping:
-        """Sorts the rows by group. A group of 192 or 256 rows becomes several of ours."""
+        """Sorts the rows by group. A group of 96 or 256 rows becomes several of ours."""
         sizes = self.source.sizes(name)
         groups, rows = self.source.groups(name, sizes), np.arange(sizes.k)
         order = np.argsort(groups, kind="stable")
         groups = groups[order]
-        for step in (sizes.k, 128, 64):
+        for step in (sizes.k, *GROUP_SIZES):
             if np.array_equal(groups, groups[rows // step * step]):
                 break
         else:
             counts = np.unique(np.bincount(groups)[:-1]).tolist()
             raise ValueError(
                 f"{name} in {self.file.path} has groups of {' and '.join(map(str, counts))} rows; "
-                "they must have a multiple of 64, or be whole channels"
+                "they must have a multiple of 32, or be whole channels"
             )
         zeros = self.source.zeros(name, sizes)[groups[::step]].astype("int16")
         zeros = (zeros - (1 << sizes.bits - 1)).astype("int8")

@@ -144,7 +144,11 @@ def looks_like(layer: Layer) -> Kind | None:
     name, modules = type(layer).__name__, {cls.__module__ for cls in type(layer).__mro__}
     is_other = any(f"paddle.nn.layer.{module}" in modules for module in _OTHER_MODULES)
     shapes = {key: p.shape for key, p in compat.own_parameters(layer).items() if p is not None}
-    if is_embedding(layer) or (is_other and "RMSNorm" not in name):
+    if (
+        is_embedding(layer)
+        or isinstance(layer, nn.GroupedExperts)
+        or (is_other and "RMSNorm" not in name)
+    ):
         return None
     if any(len(shape) in (2, 3) and min(shape) > 1 for shape in shapes.values()):
         return Kind.LINEAR

@@ -19,7 +19,8 @@ from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
 from paddle_ext.models.layers import in_place
 from paddle_ext.models.layers.kinds import Kind, kind_of
-from paddle_ext.models.layers.walk import ADAPTERS_ARE_OFF, join, layers_of_kind, named_layers
+from paddle_ext.models.layers.walk import ADAPTERS_ARE_OFF, join, named_layers
+from paddle_ext.nn.experts import GroupedExperts
 
 _RECORDS = "_before_fine_tuning"
 
@@ -44,6 +45,10 @@ class _Slot(NamedTuple):
         vars(self.layer)[_RECORDS] = vars(self.layer).get(_RECORDS, {}) | {self.key: original}
 
 
+def _stacked_adapters(layer: Layer) -> dict[str, Tensor]:
+    return layer.adapters() if isinstance(layer, GroupedExperts) else {}
+
+
 def _slots(model: Layer) -> list[_Slot]:
     """Each place that holds a tensor, but for the adapters."""
     return [
@@ -51,7 +56,7 @@ def _slots(model: Layer) -> list[_Slot]:
         for name, layer in named_layers(model)
         if kind_of(layer) is not Kind.ADAPTED
         for key, tensor in (compat.own_parameters(layer) | compat.own_buffers(layer)).items()
-        if tensor is not None
+        if tensor is not None and key not in _stacked_adapters(layer)
     ]
 
 
@@ -131,8 +136,14 @@ def adapters_off(model: Layer) -> Iterator[None]:
     That goes for the parameters that `also_train` names too. None of them gets a gradient, and the
     model cannot be saved or changed.
     """
-    layers = [m for m in layers_of_kind(model, Kind.ADAPTED).values() if m.adapter_is_on]
-    stand_ins = {id(m.lora_b): (m.lora_b, np.zeros(m.lora_b.shape, "float32")) for m in layers}
+    adapted = [
+        m for _, m in named_layers(model) if kind_of(m) is Kind.ADAPTED or _stacked_adapters(m)
+    ]
+    layers = [layer for layer in adapted if layer.adapter_is_on]
+    ups = [
+        p for m in layers for key, p in compat.own_parameters(m).items() if key.endswith("lora_b")
+    ]
+    stand_ins = {id(up): (up, np.zeros(up.shape, "float32")) for up in ups}
     for slot in _slots(model) if layers else ():
         if slot.original and slot.original.values is not None:
             stand_ins[id(slot.tensor)] = slot.tensor, slot.original.values

@@ -18,23 +18,27 @@ from paddle_ext.models.layers.kinds import (
 )
 from paddle_ext.models.layers.patterns import LEFT_OUT, Patterns, choose, singles_out
 from paddle_ext.models.layers.report import Report
-from paddle_ext.models.layers.walk import join, named_layers
+from paddle_ext.models.layers.walk import SEPARATED, join, named_layers
 
 
 def _all_names(model: Layer) -> dict[int, list[str]]:
     """By a layer's id. An adapter and its base are one layer to a user, so each has both names."""
-    names = defaultdict(list)
+    names, experts = defaultdict(list), {}
 
     def visit(layer: Layer, name: str, parents: tuple[int, ...]) -> None:
         names[id(layer)].append(name)
         if kind_of(layer) is Kind.ADAPTED:
             names[id(layer)].append(join(name, "base"))
             names[id(layer.base)].append(name)
+        for inner in layer.sublayers() if SEPARATED in vars(layer) else ():
+            experts[id(inner)] = name
         for key, child in compat.own_sublayers(layer).items():
             if child is not None and id(child) not in parents:
                 visit(child, join(name, key), (*parents, id(child)))
 
     visit(model, "", (id(model),))
+    for key, name in experts.items():  # A name for all of a layer's experts.
+        names[key].append(name)
     return names
 
 

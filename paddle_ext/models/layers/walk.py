@@ -9,6 +9,9 @@ from paddle_ext._runtime.compat import Tensor
 from paddle_ext.models.layers.kinds import Kind, kind_of
 
 ADAPTERS_ARE_OFF = "the model is inside adapters_off; it must be saved or changed outside of it"
+# Attributes of a layer whose experts are separate layers for the while (experts.py): a mark, and by
+# name a reference to each stack that it had.
+SEPARATED, FORMER_STACKS = "_has_separated_experts", "_former_stacks"
 
 
 def named_layers(model: Layer) -> list[tuple[str, Layer]]:
@@ -52,4 +55,6 @@ def layer_at(model: Layer, name: str) -> Layer | None:
 
 def prepare_to_change(model: Layer) -> None:
     """Call this before a change, so that no program that `to_static` has traced outlives it."""
-    compat.forget_traced_programs([*model.parameters(), *model.buffers()])
+    held = (vars(layer).get(FORMER_STACKS, {}) for _, layer in named_layers(model))
+    stacks = [reference() for each in held for reference in each.values()]
+    compat.forget_traced_programs([*model.parameters(), *model.buffers(), *stacks])

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 from paddle.nn import Layer
 
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.compat import Tensor
-from paddle_ext.models.layers import in_place, originals
+from paddle_ext.models.layers import experts, in_place, originals
 from paddle_ext.models.layers.kinds import Kind, kind_of
 from paddle_ext.models.layers.patterns import Patterns, named_by
 from paddle_ext.models.layers.report import Report, warn
@@ -38,23 +40,15 @@ def _parameters_to_train(model: Layer, patterns: Patterns) -> dict[int, Tensor]:
     return {id(found[name]): found[name] for name in chosen}
 
 
-def add_lora(
+def _choose(
     model: Layer,
-    rank: int = 8,
-    alpha: float | None = None,
-    *,
-    include: Patterns = "*",
-    exclude: Patterns = (),
-    dropout: float = 0.0,
-    also_train: Patterns = (),
-) -> Report:
-    """Turn float and quantized linear layers into LoRALinear, and freeze all but the adapters.
-
-    `also_train` has patterns for parameters, or their layers, that are trained and saved as well.
-    A layer whose weight is among them gets no adapter.
-    """
-    wanted, report = _described(rank, scaling_for(rank, alpha), checked_dropout(dropout)), Report()
-    trained = _parameters_to_train(model, also_train)
+    include: Patterns,
+    exclude: Patterns,
+    trained: Container[int],
+    wanted: str,
+    report: Report,
+) -> dict[str, Layer]:
+    """The layers that get the `wanted` adapter."""
     adapted = adapted_layers(model)
     bases = {id(layer.base) for layer in adapted.values()}
     chosen: dict[str, Layer] = {}
@@ -85,10 +79,36 @@ def add_lora(
             f"add_lora: {len(otherwise)} layers already have other adapters, and do not get "
             f"{wanted}; {name or 'the model'} keeps {found}. Call merge_lora first"
         )
-    prepare_to_change(model)
-    for name, layer in chosen.items():
-        in_place.become_adapted(layer, rank, alpha, dropout)
-        report.replaced[name] = f"LoRA of rank {rank}"
+    return chosen
+
+
+def add_lora(
+    model: Layer,
+    rank: int = 8,
+    alpha: float | None = None,
+    *,
+    include: Patterns = "*",
+    exclude: Patterns = (),
+    dropout: float = 0.0,
+    also_train: Patterns = (),
+) -> Report:
+    """Turn float and quantized linear layers into LoRALinear, and freeze all but the adapters.
+
+    `also_train` has patterns for parameters, or their layers, that are trained and saved as well.
+    A layer whose weight is among them gets no adapter.
+    """
+    wanted, report = _described(rank, scaling_for(rank, alpha), checked_dropout(dropout)), Report()
+    trained = _parameters_to_train(model, also_train)
+
+    def is_frozen(_: str, stacks: Layer) -> bool:
+        return trained.keys().isdisjoint(map(id, stacks.parameters()))
+
+    with experts.separated(model, is_frozen, report):
+        chosen = _choose(model, include, exclude, trained, wanted, report)
+        prepare_to_change(model)
+        for name, layer in chosen.items():
+            in_place.become_adapted(layer, rank, alpha, dropout)
+            report.replaced[name] = f"LoRA of rank {rank}"
     freezing.freeze_all_but_adapters(model)
     originals.remember(model, [*trained.values(), *statistics(model).values()])
     for parameter in trained.values():

@@ -12,11 +12,10 @@ from paddle_ext.checkpoint import Checkpoint, PathLike
 from paddle_ext.models.io import model_files
 from paddle_ext.models.io.model_files import checked_scaling
 from paddle_ext.models.io.writing import write_file
-from paddle_ext.models.layers import originals, parallel
+from paddle_ext.models.layers import experts, originals, parallel
 from paddle_ext.models.layers.walk import adapted_layers, join, named_layers
 from paddle_ext.models.lora import peft
 from paddle_ext.models.lora.state import (
-    ADAPTER_KEYS,
     Adapter,
     Tuning,
     install,
@@ -25,6 +24,7 @@ from paddle_ext.models.lora.state import (
     tuning_of,
     without_base,
 )
+from paddle_ext.nn.lora import ADAPTER_KEYS
 
 IN_A_FOLDER = "paddle_ext.lora.safetensors"
 """The name of our file in a folder, such as a trainer's checkpoint."""
@@ -48,6 +48,11 @@ def save_lora(model: Layer, path: PathLike, *, format: str = "paddle_ext") -> No
     """
     if format not in (names := ("paddle_ext", *FOLDER_FORMATS)):
         raise ValueError(f"format is {format!r}; it must be {' or '.join(map(repr, names))}")
+    with experts.separated(model, experts.stacks_for_files):
+        _save(model, path, format)
+
+
+def _save(model: Layer, path: PathLike, format: str) -> None:
     if not (layers := adapted_layers(model)):
         raise ValueError("model has no adapters; it must have been through add_lora")
     if format in FOLDER_FORMATS:
@@ -93,12 +98,16 @@ def load_lora(model: Layer, path: PathLike) -> None:
     trainable, as they were when it was saved. What an earlier adapter had trained is undone.
     """
     path = Path(path)
-    adapted_layers(model)  # Refuses what is no model.
     found = [name for name, other in FOLDER_FORMATS.items() if (path / other.CONFIG).is_file()]
-    if len(found) > 1:
-        raise ValueError(f"{path} has the configs of {' and '.join(found)}; it must have only one")
-    if found:
-        _refuse_tensor_parallel(model, found[0])
-    with originals.going_back(model):
-        tuning = FOLDER_FORMATS[found[0]].read(model, path) if found else _read_ours(path)
-        install(model, tuning, path)
+    with experts.separated(model, experts.stacks_for_files):
+        adapted_layers(model)  # Refuses a model whose adapters are off.
+        if len(found) > 1:
+            raise ValueError(
+                f"{path} has the configs of {' and '.join(found)}; it must have only one"
+            )
+        if found:
+            _refuse_tensor_parallel(model, found[0])
+        with originals.going_back(model):
+            tuning = FOLDER_FORMATS[found[0]].read(model, path) if found else _read_ours(path)
+            with experts.separated(model, experts.stacks_with_layers_in(tuning.adapters)):
+                install(model, tuning, path)

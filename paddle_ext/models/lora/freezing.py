@@ -19,6 +19,7 @@ from paddle_ext._runtime.compat import traceable
 from paddle_ext.models.layers.in_place import TRAINED_AS
 from paddle_ext.models.layers.kinds import Kind, is_embedding, kind_of
 from paddle_ext.models.layers.walk import layers_of_kind, named_layers
+from paddle_ext.nn.experts import GroupedExperts
 from paddle_ext.nn.plain import OPTIONAL_HOOKS
 
 _FROZEN = "_frozen_by_add_lora"  # On a layer: the names of its parameters that were trainable.
@@ -72,6 +73,10 @@ def freeze_all_but_adapters(model: Layer) -> None:
         parameters = {n: p for n, p in compat.own_parameters(layer).items() if p is not None}
         if kind_of(layer) is Kind.ADAPTED:
             layer.lora_a.trainable = layer.lora_b.trainable = True
+            continue
+        if isinstance(layer, GroupedExperts):  # Its only parameters are adapters.
+            for parameter in parameters.values():
+                parameter.trainable = True
             continue
         frozen = vars(layer).get(_FROZEN, set())  # If one is trainable again, the user wants it so.
         for name, parameter in parameters.items():

@@ -15,7 +15,7 @@ from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import Array, is_finite, to_array
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext._runtime.dispatch import dtype_name
-from paddle_ext.models.layers import in_place, originals
+from paddle_ext.models.layers import experts, in_place, originals
 from paddle_ext.models.layers.kinds import Kind, kind_of
 from paddle_ext.models.layers.report import Report, warn
 from paddle_ext.models.layers.walk import adapted_layers, prepare_to_change
@@ -99,20 +99,8 @@ def _requantized(model: Layer, layers: dict[str, Layer], batches: list[Any]) -> 
     return fits
 
 
-def merge_lora(
-    model: Layer, *, requantize: bool = False, calibration: Iterable[Any] | None = None
-) -> Report:
-    """Turn each LoRALinear into a float Linear with the update folded in, in place.
-
-    With `requantize`, a layer whose base was quantized gets that format again. `calibration` is as
-    in `quantize`, and aims at the tuned model's outputs. If rounding would keep less than half of
-    the update, this raises and changes nothing. Once no adapter is left, what `add_lora` froze is
-    trainable again.
-    """
-    if calibration is not None and not requantize:
-        raise ValueError("requantize is False; it must be True for calibration")
-    batches = [] if calibration is None else forwards.listed_batches(calibration)
-    adapted, report = adapted_layers(model), Report()
+def _merge(model: Layer, requantize: bool, batches: list[Any], report: Report) -> None:
+    adapted = adapted_layers(model)
     report.skipped = {n: why for n, layer in adapted.items() if (why := _unmergeable_reason(layer))}
     layers = {name: layer for name, layer in adapted.items() if name not in report.skipped}
     for name, layer in layers.items():
@@ -139,4 +127,21 @@ def merge_lora(
             layer.grad_precision, report.replaced[name] = base.grad_precision, base.algo
     if report.skipped or not adapted:
         warn(f"merge_lora: {report}" if adapted else "merge_lora: the model has no adapters")
+
+
+def merge_lora(
+    model: Layer, *, requantize: bool = False, calibration: Iterable[Any] | None = None
+) -> Report:
+    """Turn each LoRALinear into a float Linear with the update folded in, in place.
+
+    With `requantize`, a layer whose base was quantized gets that format again. `calibration` is as
+    in `quantize`, and aims at the tuned model's outputs. If rounding would keep less than half of
+    the update, this raises and changes nothing. Once no adapter is left, what `add_lora` froze is
+    trainable again.
+    """
+    if calibration is not None and not requantize:
+        raise ValueError("requantize is False; it must be True for calibration")
+    batches = [] if calibration is None else forwards.listed_batches(calibration)
+    with experts.separated(model, experts.stacks_for_files, report := Report()):
+        _merge(model, requantize, batches, report)
     return report

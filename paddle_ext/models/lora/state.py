@@ -24,8 +24,7 @@ from paddle_ext.models.layers.walk import (
     prepare_to_change,
 )
 from paddle_ext.models.lora import freezing
-
-ADAPTER_KEYS = ("lora_a", "lora_b")
+from paddle_ext.nn.lora import ADAPTER_KEYS
 
 
 class Adapter(NamedTuple):

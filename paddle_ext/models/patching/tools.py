@@ -10,7 +10,7 @@ from paddle.nn import Layer
 
 from paddle_ext import nn
 from paddle_ext._runtime import compat
-from paddle_ext.models.layers import in_place
+from paddle_ext.models.layers import experts, in_place
 from paddle_ext.models.layers.integrations import router_of
 from paddle_ext.models.layers.kinds import (
     PATCH_TARGETS,
@@ -111,7 +111,11 @@ def patch(model: Layer, mapping: Mapping[type, type] | None = None) -> Report:
     has_ours = False
     for name, layer in layers:
         entry = known(layer)
-        if (entry and not entry.patched) or blocks.class_before_patch(layer):
+        if (
+            (entry and not entry.patched)
+            or blocks.class_before_patch(layer)
+            or experts.is_stacked(layer)
+        ):
             has_ours = True
         elif block := _block_for(layer, mapping):
             if why := block if isinstance(block, str) else blocks.patch_block(layer, block):
@@ -150,6 +154,8 @@ def unpatch(model: Layer) -> Report:
             for attribute in added:
                 vars(layer).pop(attribute, None)
             report.replaced[name] = theirs.__name__
+        elif any(map(experts.is_grouped_list, layer.children())):
+            continue  # Its own forward cannot call those.
         elif theirs := blocks.class_before_patch(layer):
             compat.set_class(layer, theirs)
             report.replaced[name] = theirs.__name__

@@ -13,7 +13,7 @@ from paddle_ext.models.io import model_files
 from paddle_ext.models.io.assignments import Assignments
 from paddle_ext.models.io.packed_layers import PackedLayers, packed_layers
 from paddle_ext.models.io.writing import write_file
-from paddle_ext.models.layers import in_place, originals
+from paddle_ext.models.layers import experts, in_place, originals
 from paddle_ext.models.layers.kinds import Kind, features_of, kind_of
 from paddle_ext.models.layers.patterns import Patterns, matches
 from paddle_ext.models.layers.report import warn
@@ -23,7 +23,9 @@ from paddle_ext.nn.quantized import float_dtype, stored_weight
 
 def save_quantized(model: Layer, path: PathLike) -> None:
     """Write the model's whole state to one safetensors file."""
-    write_file(path, model_files.contents_of(model.state_dict(), model_files.describe_model(model)))
+    with experts.separated(model, experts.stacks_for_files):
+        metadata = model_files.describe_model(model)
+        write_file(path, model_files.contents_of(model.state_dict(), metadata))
 
 
 def _unloadable_reason(name: str, layer: Layer | None) -> str | None:
@@ -81,22 +83,8 @@ def _other_tensors(
     return tensors
 
 
-def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> None:
-    """Load what `save_quantized` or the `quantize` command wrote, or a published checkpoint.
-
-    A published one is a GPTQ, AWQ or compressed-tensors folder (docs/checkpoints.md).
-
-    The model has the same structure, and may be float or quantized. Built under `paddle.LazyGuard`,
-    it never holds the float weights that are replaced. A file that does not fit raises before the
-    model is changed. `ignore` has patterns for tensors that the model may lack.
-    """
-    adapted = adapted_layers(model)
-    file = Checkpoint(path)
-    if (packed := packed_layers(file)) is None:
-        raise ValueError(
-            f"{path} has format {file.metadata.get('format')!r}; it must be "
-            "'paddle_ext.quantized', or a GPTQ, AWQ or compressed-tensors checkpoint"
-        )
+def _load(model: Layer, packed: PackedLayers, ignore: Patterns) -> None:
+    adapted, file, path = adapted_layers(model), packed.file, packed.file.path
     new: dict[Layer, nn.QuantizedLinear] = {}
     for name in packed.names:
         old = layer_at(model, name)
@@ -123,3 +111,23 @@ def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> No
     originals.mark_as_unknown(model)
     for layer, scaling in scalings.items():
         layer.scaling = scaling
+
+
+def load_quantized(model: Layer, path: PathLike, *, ignore: Patterns = ()) -> None:
+    """Load what `save_quantized` or the `quantize` command wrote, or a published checkpoint.
+
+    A published one is a GPTQ, AWQ or compressed-tensors folder (docs/checkpoints.md).
+
+    The model has the same structure, and may be float or quantized. Built under `paddle.LazyGuard`,
+    it never holds the float weights that are replaced. A file that does not fit raises before the
+    model is changed. `ignore` has patterns for tensors that the model may lack.
+    """
+    adapted_layers(model)  # Refuses what is no model.
+    file = Checkpoint(path)
+    if (packed := packed_layers(file)) is None:
+        raise ValueError(
+            f"{path} has format {file.metadata.get('format')!r}; it must be "
+            "'paddle_ext.quantized', or a GPTQ, AWQ or compressed-tensors checkpoint"
+        )
+    with experts.separated(model, experts.stacks_with_layers_in(file.specs)):
+        _load(model, packed, ignore)

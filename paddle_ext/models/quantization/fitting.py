@@ -75,6 +75,7 @@ def fit_layers(
     batches: list[Any],
     fit_one: Callable[[str, Statistics], Fit],
     progress: bool,
+    see_blocks: Callable[[dict[str, str]], None] = lambda blocks: None,
 ) -> dict[str, Fit]:
     """Takes the layers through calibration. The model does not change."""
     fits: dict[str, Fit] = {}
@@ -86,7 +87,7 @@ def fit_layers(
         return found.layer.dequantized()
 
     with tqdm(None, "calibrating", len(layers), disable=not progress, unit=" layers") as bar:
-        calibrate(model, layers, batches, solve)
+        calibrate(model, layers, batches, solve, see_blocks)
     return fits
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
@@ -110,12 +111,14 @@ def in_place_of_adapter(layer: Layer, weight: Callable[[], Tensor]) -> AbstractC
     return replacing_item(vars(layer), "adapted_product", product)
 
 
-def computing_with(layer: Layer, weight: Tensor) -> AbstractContextManager[None]:
-    """A float or adapted layer multiplies by this float32 [K, N] for the while."""
+def computing_with(layer: Layer, weight: Tensor) -> Callable[[], AbstractContextManager[None]]:
+    """Makes contexts in which a float or adapted layer multiplies by this float32 [K, N]."""
     if kind_of(layer) is not Kind.LINEAR:
-        return in_place_of_adapter(layer, lambda: weight)
-    stored = weight.t().contiguous() if is_transposed(layer) else weight
-    return replacing_item(compat.own_parameters(layer), "weight", stored.astype(layer.weight.dtype))
+        return lambda: in_place_of_adapter(layer, lambda: weight)
+    stored = (weight.t().contiguous() if is_transposed(layer) else weight).astype(
+        layer.weight.dtype
+    )
+    return lambda: replacing_item(compat.own_parameters(layer), "weight", stored)
 
 
 @contextlib.contextmanager
@@ -153,6 +156,27 @@ def _auto_cast(mode: compat.Amp | None) -> contextlib.AbstractContextManager[Non
     return paddle.amp.auto_cast(True, *lists, mode.level, mode.dtype, mode.promotes)
 
 
+class _Rewind(BaseException):
+    """The model's own `except Exception` must not catch this."""
+
+
+@contextlib.contextmanager
+def rewindable(blocks: Iterable[Layer]) -> Iterator[None]:
+    """Lets a `Forward` that waits inside one of these layers go back to that layer's start."""
+
+    def repeated(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        while True:
+            with contextlib.suppress(_Rewind):
+                return inner(*args, **kwargs)
+            Forward.pause("", None)
+
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            forward = functools.partial(repeated, block.forward)
+            stack.enter_context(replacing_item(vars(block), "forward", forward))
+        yield
+
+
 class Forward:
     """One call of the model as a coroutine, which `pause` suspends in the middle.
 
@@ -170,6 +194,7 @@ class Forward:
         self.at: str | None = None
         """The layer before which it waits, unless it has not started or has ended."""
         self.x: Tensor = None
+        """That layer's input, unless it has been rewound."""
 
     @staticmethod
     def pause(name: str, x: Tensor) -> None:
@@ -183,6 +208,12 @@ class Forward:
         self.at = self.x = None
         with plain_modes():
             self.at, self.x = self._coroutine.switch() or (None, None)
+
+    def rewind(self) -> None:
+        """Lets go of all but the inputs of the `rewindable` block that it waits in."""
+        self.x = None
+        with plain_modes():
+            self._coroutine.throw(_Rewind)
 
     def close(self) -> None:
         with plain_modes():

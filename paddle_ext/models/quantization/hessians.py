@@ -11,6 +11,7 @@ import paddle
 from paddle_ext import ops
 from paddle_ext._runtime.arrays import Array, to_tensor
 from paddle_ext._runtime.compat import Tensor
+from paddle_ext._runtime.dispatch import dtype_name
 
 # Two rows that differ by more than this share of their norm are taken to be different tokens, as
 # after a router has chosen otherwise.
@@ -40,13 +41,16 @@ class Statistics:
     def add(self, x: Tensor, in_float: Tensor | None = None) -> None:
         if 0 in x.shape:
             return
-        rows = x.astype("float32").reshape([-1, x.shape[-1]])
+        # Products of 16-bit values are exact in float32, and a GPU's tensor cores take those.
+        dtype = dtype_name(x) if "16" in dtype_name(x) else "float32"
+        rows = (x if dtype_name(x) == dtype else x.astype(dtype)).reshape([-1, x.shape[-1]])
         self.samples += len(rows)
         self.hessian = ops.linear_param_grad_add(rows, rows, self.hessian, has_bias=False)[0]
         if in_float is not None and in_float.shape == x.shape:
-            change = in_float.astype("float32").reshape(rows.shape) - rows
-            is_near = change.square().sum(1) < _LARGEST_DRIFT**2 * rows.square().sum(1)
-            change = change * is_near.astype("float32").unsqueeze(1)
+            wide = rows.astype("float32")
+            change = in_float.astype("float32").reshape(rows.shape) - wide
+            is_near = change.square().sum(1) < _LARGEST_DRIFT**2 * wide.square().sum(1)
+            change = (change * is_near.astype("float32").unsqueeze(1)).astype(dtype)
             self.drift = ops.linear_param_grad_add(rows, change, self.drift, has_bias=False)[0]
 
     def energies(self) -> Array:
@@ -66,8 +70,10 @@ class Statistics:
         order, unit = np.argsort(-energies, kind="stable"), float(energies.mean())
         damping = to_tensor((self.damped_energies() - energies / unit).astype("float32"), place)
         rising = to_tensor(order[::-1], place)
-        damped = self.hessian / unit + paddle.diag(damping)
-        root = paddle.linalg.cholesky(damped.index_select(rising, 0).index_select(rising, 1))
+        # One name for all steps, so that each [K, K] is freed as soon as the next exists.
+        root = self.hessian.index_select(rising, 0).index_select(rising, 1) / unit
+        root = root + paddle.diag(damping.index_select(rising))
+        root = paddle.linalg.cholesky(root)
         indices = (to_tensor(each, place) for each in (order, np.argsort(order)))
         return Factors(next(indices), next(indices), root.flip([0, 1]), unit)
 

@@ -13,7 +13,7 @@ from paddle_ext import nn
 from paddle_ext._runtime import compat
 from paddle_ext._runtime.arrays import is_finite
 from paddle_ext.formats import QuantConfig
-from paddle_ext.models.layers import in_place, originals
+from paddle_ext.models.layers import experts, in_place, originals
 from paddle_ext.models.layers.kinds import Kind, kind_of, matrix_of
 from paddle_ext.models.layers.patterns import Patterns
 from paddle_ext.models.layers.report import Report, warn
@@ -58,33 +58,16 @@ def _choose(model: Layer, include: Patterns, exclude: Patterns, report: Report) 
     return chosen
 
 
-def quantize(
+def _quantize(
     model: Layer,
-    algo: str = "weight_only_int8",
-    group_size: int = -1,
-    *,
-    include: Patterns = "*",
-    exclude: Patterns = (),
-    progress: bool = True,
-    grad_precision: str | None = None,
-    zero_point: bool = False,
-    calibration: Iterable[Any] | None = None,
-) -> Report:
-    """Turn Linear layers into the quantized layer for `algo`, in place.
-
-    Each float weight is let go before the next layer is touched. `include` and `exclude` are
-    shell-style patterns for a layer's name or its last parts, such as "lm_head" or "layers.0.*".
-    `grad_precision="fp8"` gives the chosen layers an 8-bit gradient, also those that are already
-    quantized to `algo`. `zero_point` gives int8 and int4 a zero point beside each scale.
-
-    With `calibration`, the model runs on those batches, and each layer gets the codes that best
-    keep its outputs (docs/accuracy.md). A batch is passed as `model(batch)`, a tuple or list as
-    `*batch`, and a dict as `**batch`. No layer changes until all are done.
-    """
-    config, report = QuantConfig(algo, group_size, zero_point), Report()
-    config.format.check_grad_precision(grad_precision)
+    chosen: dict[str, Layer],
+    config: QuantConfig,
+    calibration: Iterable[Any] | None,
+    grad_precision: str | None,
+    progress: bool,
+    report: Report,
+) -> None:
     wanted = str(config)
-    chosen = _choose(model, include, exclude, report)
 
     def rounded(name: str) -> nn.QuantizedLinear:
         return quantize_weight(matrix_of(chosen[name]), config)
@@ -117,4 +100,34 @@ def quantize(
         )
     elif not chosen:
         warn(f"quantize replaced nothing: {report}")
+
+
+def quantize(
+    model: Layer,
+    algo: str = "weight_only_int8",
+    group_size: int = -1,
+    *,
+    include: Patterns = "*",
+    exclude: Patterns = (),
+    progress: bool = True,
+    grad_precision: str | None = None,
+    zero_point: bool = False,
+    calibration: Iterable[Any] | None = None,
+) -> Report:
+    """Turn Linear layers into the quantized layer for `algo`, in place.
+
+    Each float weight is let go before the next layer is touched. `include` and `exclude` are
+    shell-style patterns for a layer's name or its last parts, such as "lm_head" or "layers.0.*".
+    `grad_precision="fp8"` gives the chosen layers an 8-bit gradient, also those that are already
+    quantized to `algo`. `zero_point` gives int8 and int4 a zero point beside each scale.
+
+    With `calibration`, the model runs on those batches, and each layer gets the codes that best
+    keep its outputs (docs/accuracy.md). A batch is passed as `model(batch)`, a tuple or list as
+    `*batch`, and a dict as `**batch`. No layer changes until all are done.
+    """
+    config, report = QuantConfig(algo, group_size, zero_point), Report()
+    config.format.check_grad_precision(grad_precision)
+    with experts.separated(model, experts.stacks_of_models, report):
+        chosen = _choose(model, include, exclude, report)
+        _quantize(model, chosen, config, calibration, grad_precision, progress, report)
     return report

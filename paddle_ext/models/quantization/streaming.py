@@ -1,6 +1,7 @@
 """Calibrates a model whose linear layers have no float weights, by reading each when it is needed.
 
 All of calibration's forwards wait before the same layer, so one float weight at a time is enough.
+Where forwards are rewound, they run a block again and again, and that block's weights stay.
 """
 
 from __future__ import annotations
@@ -36,11 +37,17 @@ def calibrate_unloaded(
     """Quantizes the layers that `configs` names. `read` gives one's weight, as it stores it."""
     layers: dict[str, Any] = {name: layer_at(model, name) for name in configs}
 
-    @functools.lru_cache(1)
+    held: dict[str, Tensor] = {}
+    blocks: dict[str, str] = {}
+
     def weight_of(name: str) -> Tensor:
-        if not is_finite(weight := read(name)):
-            raise ValueError(f"{name}.weight: the weight holds NaN or Inf; it must be finite")
-        return weight
+        if name not in held:
+            for other in [n for n in held if blocks.get(n, n) != blocks.get(name)]:
+                del held[other]
+            if not is_finite(weight := read(name)):
+                raise ValueError(f"{name}.weight: the weight holds NaN or Inf; it must be finite")
+            held[name] = weight
+        return held[name]
 
     def loaded(name: str) -> contextlib.AbstractContextManager[None]:
         """Calibration may have given the layer a weight of its own for the while."""
@@ -61,7 +68,7 @@ def calibrate_unloaded(
         for name, layer in layers.items():
             loading = functools.partial(forward, name, layer.forward)
             stack.enter_context(replacing_item(vars(layer), "forward", loading))
-        fits = fit_layers(model, layers, batches, fitted, progress)
+        fits = fit_layers(model, layers, batches, fitted, progress, blocks.update)
     for name, layer in layers.items():
         in_place.become_quantized(layer, fits[name].layer)
     describe(fits, report := Report({name: str(config) for name, config in configs.items()}))

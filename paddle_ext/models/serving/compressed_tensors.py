@@ -47,7 +47,7 @@ def _kind(name: str, part: Part) -> Any:
     if spec.permuted:
         raise ValueError(f"{name} is in act-order, which {NAME} no longer reads; it must not be")
     kind = spec.config.format
-    if kind.group_size > 0 and spec.in_features % CHUNK:
+    if kind.group_size > 0 and spec.in_features % min(kind.group_size, CHUNK):
         raise ValueError(
             f"{name} has {spec.in_features} inputs in groups of {kind.group_size}; {NAME} needs "
             "whole groups, so give the layer one scale a channel, or leave it in float"
@@ -72,7 +72,13 @@ def _schemes(layers: dict[str, Part]) -> dict[str, _Scheme]:
     halved |= set(filter(_EXPERT.match, layers)) if any(map(_EXPERT.match, halved)) else set()
     schemes = {}
     for name, kind in kinds.items():
-        size = None if kind.group_size < 0 else CHUNK if name in halved else kind.group_size
+        size = (
+            None
+            if kind.group_size < 0
+            else min(kind.group_size, CHUNK)
+            if name in halved
+            else kind.group_size
+        )
         schemes[name] = _Scheme(kind.bits, size, (kind.bits, kind.group_size) not in asymmetric)
     return schemes
 

@@ -39,7 +39,8 @@ class Part(NamedTuple):
         """For int8 and int4. There is no padding in them."""
         kind: Any = self.spec.config.format
         levels, *others = kind.to_levels(kind.weight(self.layer.packed()))
-        arrays = levels[: self.layer.in_features], *others
+        k = self.layer.in_features
+        arrays = levels[:k], *(each[: -(-k // kind.rows_per_group(k)) or 1] for each in others)
         return Levels(*(array.take(self.columns, 1) for array in arrays))
 
 

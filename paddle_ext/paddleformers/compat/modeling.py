@@ -59,6 +59,18 @@ def dense_mask(row_indices: Tensor, dtype: Any) -> Tensor:
     return _gen_from_sparse_attn_mask_indices(row_indices, dtype, True)
 
 
+def router_loss(block: Any, logits: Tensor, scores: Tensor, ids: Tensor) -> Tensor:
+    """The auxiliary losses of an ERNIE block. This also counts its experts' use."""
+    experts = paddle.arange(scores.shape[1], dtype=ids.dtype)
+    counts = (ids.reshape([-1, 1]) == experts).astype("int64").sum(0)
+    if block.use_correction_bias:
+        block.moe_statics.expert_usage[0] += counts
+    start = paddle.zeros([1], "float32")
+    return block.calc_router_loss_and_logging(
+        start, logits, scores, None, None, None, counts, None, None
+    )
+
+
 def as_their_quantized(layer: nn.QuantizedLinear) -> Any:
     """What their `QuantizationLoRALinear` reads of the layer that it replaces, but the weight."""
     return SimpleNamespace(

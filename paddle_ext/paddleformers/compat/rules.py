@@ -10,6 +10,7 @@ from typing import Any
 
 from paddle.nn import Layer
 
+_STACKS_EXPERTS = re.compile(r"\.experts\.0\..*-> \S*\.experts\.(gate_up|down)_proj,")
 _TIES_THE_HEAD = re.compile(r"\S*embed_tokens\.weight -> lm_head\.weight|lm_head\.weight -> _")
 
 
@@ -26,10 +27,14 @@ def _corrected(rules: list[str], config: Any) -> list[str]:
 
 
 def loading_rules(model: Layer) -> list[str] | None:
-    """The "AOA statements" by which the model's class reads Hugging Face's tensors, if any."""
+    """The "AOA statements" by which the model's class reads Hugging Face's tensors, if any.
+
+    They are for the model with a layer for each expert.
+    """
     if not hasattr(model, "_gen_aoa_config"):
         return None
-    return _corrected(model._gen_aoa_config(model.config)["aoa_statements"], model.config)
+    rules = _corrected(model._gen_aoa_config(model.config)["aoa_statements"], model.config)
+    return [rule for rule in rules if not _STACKS_EXPERTS.search(rule)]
 
 
 @contextlib.contextmanager
