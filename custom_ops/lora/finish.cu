@@ -2,9 +2,13 @@
 // matrix [width, rank]: a gradient or a projection, as the sum of its partial sums in order; or an
 // adapter, rounded for the next GEMM. A thread makes four adjacent elements of a task. Where there
 // are many parts, up to four lanes share those. They lie far apart in their warp, so that adjacent
-// lanes read adjacent vectors. Among experts, a task on an adapter is repeated for each group.
+// lanes read adjacent vectors.
+//
+// Among experts, a task on an adapter is repeated for each group. There are then many more elements
+// with few parts each, so a thread makes several vectors at once.
 #include "common/launch.cuh"
 #include "common/ptx.cuh"
+#include "common/vector.cuh"
 #include "lora/matrix.cuh"
 #include "lora/pass.h"
 
@@ -12,6 +16,7 @@ namespace paddle_ext::lora {
 namespace {
 
 constexpr int kThreads = 128, kInFlight = 9, kMostTasks = 3 * PassPlan::kMostStrips;
+constexpr int kGroupedVectors = 4;
 
 struct Task {
   Matrix to;
@@ -33,10 +38,11 @@ struct Tasks {
 
   void Add(Task task, bool is_adapter) {
     task.is_grouped = is_adapter && bands.groups;
-    while (!task.is_grouped && task.lanes_log2 < 2 && kInFlight << task.lanes_log2 < task.parts) {
+    while (!bands.groups && task.lanes_log2 < 2 && kInFlight << task.lanes_log2 < task.parts) {
       ++task.lanes_log2;
     }
-    task.blocks = CeilDiv(int64_t{task.vectors} << task.lanes_log2, kThreads);
+    task.blocks = CeilDiv(int64_t{task.vectors} << task.lanes_log2,
+                          kThreads * (bands.groups ? kGroupedVectors : 1));
     ends[count] = blocks() + task.blocks * (task.is_grouped ? bands.groups.groups : 1);
     list[count++] = task;
   }
@@ -47,68 +53,98 @@ Task SumOf(const Matrix& to, int64_t width, const float* sums, int64_t parts) {
           reinterpret_cast<const float4*>(sums), unsigned(parts)};
 }
 
-// Every lane of a warp calls this. Those with `part` 0 get the whole sum.
-DEVICE void AddUp(float (&total)[4], const Task& task, unsigned index, unsigned part,
+// Every lane of a warp calls this, for the vectors from `index` on that lie kThreads apart. The
+// lanes with the first `part` get the whole sums.
+template <int kVectors>
+DEVICE void AddUp(float (&totals)[kVectors][4], const Task& task, unsigned index, unsigned part,
                   unsigned end) {
+  constexpr int kParts = kInFlight / kVectors;
   const unsigned lanes = 1 << task.lanes_log2;
 #pragma unroll 1
-  for (; part < end && index < task.vectors; part += kInFlight * lanes) {
-    float4 loaded[kInFlight] = {};
+  for (; part < end && index < task.vectors; part += kParts * lanes) {
+    float4 loaded[kParts * kVectors] = {};
 #pragma unroll
-    for (unsigned i = 0, own = part; i < kInFlight; ++i, own += lanes) {
-      if (own < end) loaded[i] = task.sums[uint64_t{own} * task.vectors + index];
+    for (unsigned i = 0; i < kParts * kVectors; ++i) {
+      const unsigned own = part + i / kVectors * lanes, vector = index + i % kVectors * kThreads;
+      if (own < end && vector < task.vectors)
+        loaded[i] = task.sums[uint64_t{own} * task.vectors + vector];
     }
 #pragma unroll
-    for (const float4& sums : loaded) {
-      total[0] += sums.x, total[1] += sums.y, total[2] += sums.z, total[3] += sums.w;
+    for (int i = 0; i < kParts * kVectors; ++i) {
+      float* total = totals[i % kVectors];
+      total[0] += loaded[i].x, total[1] += loaded[i].y, total[2] += loaded[i].z,
+          total[3] += loaded[i].w;
     }
   }
 #pragma unroll 1
-  for (unsigned step = kWarp / 2; step >= kWarp >> task.lanes_log2; step /= 2) {
-    for (float& value : total) value += __shfl_xor_sync(~0u, value, step);
+  for (unsigned step = kWarp / 2; kVectors == 1 && step >= kWarp >> task.lanes_log2; step /= 2) {
+    for (float& value : totals[0]) value += __shfl_xor_sync(~0u, value, step);
   }
 }
 
-template <typename T>
-__global__ void __launch_bounds__(kThreads, 8) FinishKernel(const __grid_constant__ Tasks tasks) {
+// Elements `minor` to minor + 3 of line `major`, which are adjacent in memory.
+template <typename Stored>
+DEVICE void Store(const Matrix& to, unsigned group, unsigned major, unsigned minor,
+                  const float (&total)[4]) {
+  using Four = Vector<Stored, 4>;
+  const bool turns = to.is_rank_first();
+  const auto has = [&](int i) {
+    return turns ? to.Has(minor + i, major) : to.Has(major, minor + i);
+  };
+  Stored* first = turns ? &to.At<Stored>(group, minor, major) : &to.At<Stored>(group, major, minor);
+  if (has(3) && !to.accumulate && reinterpret_cast<uintptr_t>(first) % sizeof(Four) == 0) {
+    return Four::From([&](int i) { return total[i] * to.scale + 0.0f; }).Store(first);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if (has(i))
+      first[i] = Narrow<Stored>(total[i] * to.scale + (to.accumulate ? Widen(first[i]) : 0));
+  }
+}
+
+template <typename T, int kVectors>
+__global__ void __launch_bounds__(kThreads, kVectors == 1 ? 8 : 6)
+    FinishKernel(const __grid_constant__ Tasks tasks) {
   LetNextKernelStart();
   int own = 0;
   while (blockIdx.x >= tasks.ends[own]) ++own;
   const Task& task = tasks.list[own];
+  const bool is_grouped = kVectors > 1 && task.is_grouped;
   const unsigned block = blockIdx.x - (own ? tasks.ends[own - 1] : 0);
-  const unsigned group = task.is_grouped ? block / task.blocks : 0;
-  const unsigned thread = (block - group * task.blocks) * kThreads + threadIdx.x;
+  const unsigned group = is_grouped ? block / task.blocks : 0;
+  const unsigned thread = (block - group * task.blocks) * kVectors * kThreads + threadIdx.x;
   const unsigned gap = kWarp >> task.lanes_log2, part = (thread % kWarp << task.lanes_log2) / kWarp;
   const unsigned index = thread / kWarp * gap + (thread & (gap - 1));
-  const unsigned major = 4 * index / task.inner, minor = 4 * index - major * task.inner;
-  const Matrix &to = task.to, &from = task.from;
+  unsigned majors[kVectors], minors[kVectors];
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    const unsigned element = 4 * (index + v * kThreads);
+    majors[v] = element / task.inner, minors[v] = element - majors[v] * task.inner;
+  }
+  const Matrix& from = task.from;
   WaitForPreviousKernel();
 
-  float total[4] = {};
-  const unsigned first = task.is_grouped ? tasks.bands.FirstOf(group) : 0;
-  const unsigned parts = task.is_grouped ? tasks.bands.CountOf(group) : task.parts;
+  float totals[kVectors][4] = {};
+  const unsigned first = is_grouped ? tasks.bands.FirstOf(group) : 0;
+  const unsigned parts = is_grouped ? tasks.bands.CountOf(group) : task.parts;
   if (task.sums) {
-    AddUp(total, task, index, first + part, first + parts);
+    AddUp(totals, task, index, first + part, first + parts);
   } else {
-    if (task.is_grouped && parts == 0) return;  // No GEMM reads this adapter.
+    if (is_grouped && parts == 0) return;  // No GEMM reads this adapter.
     from.Visit<T>([&](auto type) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (from.Has(major, minor + i))
-          total[i] = Widen(from.At<decltype(type)>(group, major, minor + i));
+      for (int i = 0; i < 4 * kVectors; ++i) {
+        const unsigned row = majors[i / 4], rank = minors[i / 4] + i % 4;
+        if (from.Has(row, rank))
+          totals[i / 4][i % 4] = Widen(from.At<decltype(type)>(group, row, rank));
       }
     });
   }
-  if (part > 0 || index >= task.vectors) return;
-  to.Visit<T>([&](auto type) {
-    using Stored = decltype(type);
+  task.to.Visit<T>([&](auto type) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const unsigned row = to.is_rank_first() ? minor + i : major;
-      const unsigned rank = to.is_rank_first() ? major : minor + i;
-      if (!to.Has(row, rank)) continue;
-      Stored& result = to.At<Stored>(group, row, rank);
-      result = Narrow<Stored>(total[i] * to.scale + (to.accumulate ? Widen(result) : 0));
+    for (int v = 0; v < kVectors; ++v) {
+      if (part > 0 || index + v * kThreads >= task.vectors) break;
+      Store<decltype(type)>(task.to, group, majors[v], minors[v], totals[v]);
     }
   });
 }
@@ -146,7 +182,8 @@ Status LaunchFinish(const Pass& pass, const PassPlan& plan, const Queue& queue) 
               true);
   }
   return DispatchHalf(pass.dtype, [&](auto type) {
-    return LaunchKernel(FinishKernel<decltype(type)>,
+    using T = decltype(type);
+    return LaunchKernel(pass.groups ? FinishKernel<T, kGroupedVectors> : FinishKernel<T, 1>,
                         {tasks.blocks(), kThreads, 0, 1, Start::kEarly}, queue, tasks);
   });
 }

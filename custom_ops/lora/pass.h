@@ -56,7 +56,7 @@ struct Pass {
 // `rows` rows, or of a band of at most that many in a group.
 struct PassPlan {
   static constexpr int kMostStrips = 4, kColumns = 512, kStepRows = 16, kWarps = 8;
-  static constexpr int kMostBandRows = 1024;
+  static constexpr int kMostBandRows = 512;
 
   // Shared memory for one step of the inputs and of the cofactors, and for the projections' sums.
   static constexpr int StageBytes(int inputs, int cofactors) {

@@ -3,7 +3,7 @@
 namespace paddle_ext::lora {
 namespace {
 
-constexpr int kMostStages = 8;
+constexpr int kMostStages = 8, kShortBand = 128;
 
 const KernelName kPassKernel{"adapter, one pass"}, kGatingKernel{"adapter, one pass with gating"},
     kGroupedKernel{"adapters of experts, one pass"},
@@ -94,8 +94,10 @@ PassPlan::PassPlan(const Pass& pass, const Gpu& gpu, Arena& arena) {
   rows = RoundUp(CeilDiv(pass.m, Max(gpu.sm_count / across, 1)), kStepRows);
   down = CeilDiv(pass.m, rows);
   if (pass.groups) {
-    const char* tune = getenv(inputs == 3 ? "TUNE_R3" : sums_grads ? "TUNE_RG" : "TUNE_RP");
-    rows = tune ? atoi(tune) : sums_grads ? 256 : 128;
+    // A band has partial sums of the gradients, so it is about an SM's share of the rows.
+    rows = sums_grads ? Clamp(pass.m * across / gpu.sm_count / kShortBand * kShortBand, kShortBand,
+                              PassPlan::kMostBandRows)
+                      : kShortBand;
     down = BandsOf(pass).count();
   }
   projected_sums = arena.Take<float>(projections * across * pass.m * kRankStep);

@@ -44,8 +44,8 @@ struct Experts {
     if (!is_whole || !Matches(sizes(down[0]), {count, inner, hidden}) ||
         !Matches(sizes(up_gate[0]), {count, hidden, Scaled(inner, 2)}) ||
         !Matches({up_gate[0].stored.k, up_gate[0].stored.n}, {hidden, Scaled(inner, 2)})) {
-      Refuse("up_gate_weight holds ", sizes(up_gate[0]), " and down_weight ", sizes(down[0]),
-             "; they must hold [E, H, 2 * I] and [E, I, H], with H and I multiples of 64");
+      Refuse("up_gate_weight has matrices ", sizes(up_gate[0]), " and down_weight ", sizes(down[0]),
+             "; they must be [E, H, 2 * I] and [E, I, H], with H and I multiples of 64");
     }
   }
 };

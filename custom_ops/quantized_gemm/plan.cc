@@ -269,7 +269,6 @@ Plan PlanGrouped(const Problem& problem, const FormatCost& cost, double mean, in
       const int64_t size = Clamp(std::ceil(mean + deviations * std::sqrt(mean)), 1, most);
       cycles += CeilDiv(size, plan.shape().tokens) * each;
     }
-    if (const char* t = getenv("TUNE_TILE"); t && atoi(t) == plan.shape().tokens) cycles = 0;
     if (cycles < fewest) best = plan, fewest = cycles;
   });
   return best;

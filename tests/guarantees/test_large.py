@@ -155,6 +155,7 @@ class TestLargeCases(LargeTest):
         alike = r"bias epilogue|16 channels|16 warps|in a cluster|one pass, \d|64 x \d+(, fp64)?$"
         # The first has a value for each row, and the second a test of its own.
         alike += "|sum of the losses|masked update"
+        alike += "|search scales|round with feedback"  # Their CPU code, with 64-bit indices.
         missed = set(native().kernel_names()) - reached
         self.assertEqual([name for name in missed if not re.search(alike, name)], [])
         self.assertTrue(any(re.search(r"one pass, \d", name) for name in reached))

@@ -121,7 +121,7 @@ def test_a_command_that_fails_changes_no_file(model, tmp_path, capsys):
         ([target, "--layout", "NK"], "up.weight has shape [40, 130], which with its bias cannot"),
         ([target, "--include", "nothing"], "include is ['nothing']"),
         ([target, "--algo", "int3"], "algo is 'int3'"),
-        ([target, "--group-size", 32], "group_size is 32"),
+        ([target, "--group-size", 16], "group_size is 16"),
         ([source], "is part of the input"),
         ([tmp_path], "must name a file"),
     ]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import paddle
-from support import MODES, OpTest, also_on_gpu
+from support import MODES, OpTest, also_on_gpu, skipping_without_gpu_kernel
 from support.experts import assert_near, dense, floats, mixture, routed, row_gradients
 from support.models import adapt
 
@@ -81,20 +81,21 @@ class TestTheLayer(ExpertsTest):
             layer, x = nn.GroupedExperts(experts := self.encoded(algo)), reference.wide(self.x)
             stacks = dense(experts)
             arrays = [self.x, self.ids, self.weights]
-            out, (dx, _, dw) = self.differentiate(mode, layer, arrays, (0, 2), self.dy)
-            assert_near(out, self.exact(stacks))
-            assert_near(
-                dx,
-                row_gradients(
-                    lambda x, s=stacks: mixture(x, self.ids, self.weights, *s), x, self.dy
-                ),
-            )
-            assert_near(
-                dw,
-                row_gradients(
-                    lambda w, s=stacks, x=x: mixture(x, self.ids, w, *s), self.weights, self.dy
-                ),
-            )
+            with self.subTest(mode=mode), skipping_without_gpu_kernel():
+                out, (dx, _, dw) = self.differentiate(mode, layer, arrays, (0, 2), self.dy)
+                assert_near(out, self.exact(stacks))
+                assert_near(
+                    dx,
+                    row_gradients(
+                        lambda x, s=stacks: mixture(x, self.ids, self.weights, *s), x, self.dy
+                    ),
+                )
+                assert_near(
+                    dw,
+                    row_gradients(
+                        lambda w, s=stacks, x=x: mixture(x, self.ids, w, *s), self.weights, self.dy
+                    ),
+                )
 
     def test_a_second_backward_gives_the_same_bits(self):
         self.need_builtins()
@@ -181,7 +182,8 @@ class TestTheTools(ExpertsTest):
             layer, twin, third = (nn.GroupedExperts(self.encoded(algo)) for _ in range(3))
             adapt(layer, 4), paddle_ext.add_lora(twin, 4), paddle_ext.add_lora(third, 4)
             held = [*layer.parameters(), *twin.parameters()]
-            places, state = [p.data_ptr() for p in held], paddle.get_rng_state()
+            places = [p.data_ptr() for p in held]
+            paddle.seed(1)
             paddle_ext.save_lora(layer, self.folder / f"{algo}.lora")
             paddle_ext.load_lora(twin, self.folder / f"{algo}.lora")
             paddle_ext.save_quantized(layer, self.folder / algo)
@@ -191,7 +193,7 @@ class TestTheTools(ExpertsTest):
             )
             self.assertEqual([p.data_ptr() for p in held], places)
             drawn = to_array(paddle.randint(0, 2**31 - 1, [1]))
-            paddle.set_rng_state(state)
+            paddle.seed(1)
             self.assert_same_bits(paddle.randint(0, 2**31 - 1, [1]), drawn)
             for other in (twin, third, copy.deepcopy(layer)):
                 self.assert_same_bits(self.call(other), self.call(layer))

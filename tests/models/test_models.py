@@ -186,8 +186,8 @@ def test_a_file_that_does_not_fit_changes_nothing(x, tmp_path):
     refused("is cut off")
     save_file({"w": np.ones(1)}, path)
     refused("has format None")
-    save_file({"w": np.ones(1)}, path, {"format": "paddle_ext.quantized", "format_version": "3"})
-    refused("has format version 3")
+    save_file({"w": np.ones(1)}, path, {"format": "paddle_ext.quantized", "format_version": "4"})
+    refused("has format version 4")
 
 
 def test_a_failed_save_keeps_the_old_file(x, tmp_path, monkeypatch):

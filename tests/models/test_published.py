@@ -179,7 +179,7 @@ def group(**changes):
     [
         ("refused_gptq_3bit", {}, {}, "GPTQ checkpoint whose bits is 3; it must be 4 or 8"),
         ("refused_gptq_3bit", {"bits": 4}, {}, "number of bits in .* is 3"),
-        ("refused_awq_groups_of_32", {}, {}, "up in .* has groups of 32 rows"),
+        (GPTQ, {}, {"up.g_idx": np.int32(np.arange(256) >= 16)}, "up in .* has groups of 16 rows"),
         (GPTQ, {"checkpoint_format": "marlin"}, {}, "checkpoint_format is 'marlin'"),
         (GPTQ, {"is_marlin_format": True}, {}, "checkpoint_format is 'marlin'"),
         (GPTQ, {"checkpoint_format": "gptq_v2"}, {}, "names the wrong version"),

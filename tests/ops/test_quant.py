@@ -127,4 +127,4 @@ class TestQuantize(OpTest):
         )
         self.assert_refused("algo is 'llm.int8'", quant.weight_quantize, weight, "llm.int8")
         self.assert_refused("arch is 91", quant.weight_quantize, weight, arch=91)
-        self.assert_refused("group_size is 32", quant.weight_quantize, weight, group_size=32)
+        self.assert_refused("group_size is 16", quant.weight_quantize, weight, group_size=16)

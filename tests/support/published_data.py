@@ -128,11 +128,12 @@ CASES = {
     "gptq_v2_8bit_symmetric_act_order": (256, gptq, 8, 128, True, 2, True),
     "gptq_v2_4bit_channel": (96, gptq, 4, -1, False, 2),
     "awq_4bit": (256, awq, 128),
+    "awq_4bit_groups_of_32": (64, awq, 32),
+    "compressed_4bit_symmetric_groups_of_32": (96, compressed, 4, 32, True, torch.bfloat16),
     "compressed_4bit_symmetric": (256, compressed, 4, 128, True, torch.bfloat16),
     "compressed_4bit": (128, compressed, 4, 64, False, torch.float16),
     "compressed_8bit_channel": (70, compressed, 8, -1, False, torch.bfloat16),
     "refused_gptq_3bit": (64, gptq, 3, 64, True),
-    "refused_awq_groups_of_32": (64, awq, 32),
 }
 
 

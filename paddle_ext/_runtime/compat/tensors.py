@@ -32,9 +32,10 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def give_values(parameter: Tensor, values: Tensor) -> None:
-    """Initializes a parameter that was made under `paddle.LazyGuard`."""
+    """Puts a tensor on the memory of `values`. One made under `paddle.LazyGuard` is then whole."""
     values._share_underline_tensor_to(parameter)
-    parameter._init_func = None
+    if isinstance(parameter, Parameter):
+        parameter._init_func = None
 
 
 @contextlib.contextmanager

@@ -17,6 +17,7 @@ from paddle_ext.checkpoint import Checkpoint, read_json
 from paddle_ext.models.io.folders import Folder
 from paddle_ext.models.io.model_files import checked_scaling
 from paddle_ext.models.io.writing import KIND, Contents
+from paddle_ext.models.layers import experts
 from paddle_ext.models.layers.integrations import (
     Parts,
     as_in_pytorch,
@@ -25,6 +26,7 @@ from paddle_ext.models.layers.integrations import (
 )
 from paddle_ext.models.layers.kinds import Kind, features_of, kind_of
 from paddle_ext.models.layers.walk import join, layer_at, named_layers
+from paddle_ext.models.lora import peft_stacks
 from paddle_ext.models.lora.peft_config import by_layer, check_options
 from paddle_ext.models.lora.state import (
     Adapter,
@@ -44,19 +46,29 @@ _CALIBRATED_ERROR = 2  # Calibration moves a weight up to this many times as far
 
 
 def _read_adapters(
-    file: Checkpoint, config: dict[str, Any], names: list[str]
+    model: Layer, file: Checkpoint, config: dict[str, Any], names: list[str]
 ) -> dict[str, Adapter]:
-    path, adapters = file.path.with_name(CONFIG), {}
-    ranks = by_layer(config, "r", "rank_pattern", names, path)
-    alphas = by_layer(config, "lora_alpha", "alpha_pattern", names, path)
-    for name, rank in ranks.items():
-        down, up = read_pair(file, _PREFIX + name + _DOWN, _PREFIX + name + _UP, True)
-        if rank != len(up):
-            raise ValueError(
-                f"{name} in {file.path} has rank {len(up)}; it must be {rank!r}, as {CONFIG} says"
-            )
-        divisor = math.sqrt(rank) if config.get("use_rslora") else rank
-        adapters[name] = Adapter(down, up, checked_scaling(alphas[name], name, path) / divisor)
+    path, adapters, targets = file.path.with_name(CONFIG), {}, {}
+    for name in names:
+        pair = read_pair(file, _PREFIX + name + _DOWN, _PREFIX + name + _UP, True)
+        is_stack = peft_stacks.count_of(model, name)
+        key, pairs = (
+            peft_stacks.unstacked(model, name, *pair, file.path)
+            if is_stack
+            else (name, {name: pair})
+        )
+        targets[key] = pairs
+    ranks = by_layer(config, "r", "rank_pattern", list(targets), path)
+    alphas = by_layer(config, "lora_alpha", "alpha_pattern", list(targets), path)
+    for key, rank in ranks.items():
+        for name, (down, up) in targets[key].items():
+            if rank != len(up):
+                raise ValueError(
+                    f"{key} in {file.path} has rank {len(up)}; "
+                    f"it must be {rank!r}, as {CONFIG} says"
+                )
+            divisor = math.sqrt(rank) if config.get("use_rslora") else rank
+            adapters[name] = Adapter(down, up, checked_scaling(alphas[key], key, path) / divisor)
     return adapters
 
 
@@ -166,9 +178,11 @@ def read(model: Layer, folder: Path) -> Tuning:
     if not names:
         raise ValueError(f"{file.path} has no tensor named *{_DOWN}; it must hold LoRA adapters")
     rest = file.specs.keys() - {_PREFIX + name + end for name in names for end in (_DOWN, _UP)}
-    fused = fused_layers(model)
-    tuning = _read_tensors(model, file, config, sorted(rest), fused)
-    tuning.adapters = _read_adapters(file, config, names)
+    first_layers = [join(peft_stacks.owner_of(name), "0.") for name in names]
+    with experts.separated(model, experts.stacks_with_layers_in([*names, *first_layers])):
+        fused = fused_layers(model)
+        tuning = _read_tensors(model, file, config, sorted(rest), fused)
+        tuning.adapters = _read_adapters(model, file, config, names)
     for name, parts in fused.items():
         if found := {part: tuning.adapters.pop(part) for part in parts if part in tuning.adapters}:
             tuning.adapters[name] = _joined(found, parts, file.path)
@@ -224,7 +238,7 @@ def files(model: Layer, tuning: Tuning) -> dict[str, Any]:
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM" if type(model).__name__.endswith("ForCausalLM") else None,
         "base_model_name_or_path": name_or_path(model),
-        "target_modules": _targets(model, list(adapters)),
+        "target_modules": _targets(model, [*adapters, *peft_stacks.targets(adapters)]),
         "modules_to_save": sorted({name.rpartition(".")[0] for name in arrays}) or None,
         **_with_exceptions("r", "rank_pattern", {name: a.rank for name, a in adapters.items()}),
         **_with_exceptions("lora_alpha", "alpha_pattern", alphas),

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
 # With any of these, an adapter computes something else than x @ A @ B * scaling.
-_LACKED = ["use_dora", "lora_bias", "use_qalora", "use_bdlora", "target_parameters"]
+_LACKED = ["use_dora", "lora_bias", "use_qalora", "use_bdlora"]
 _LACKED += ["layer_replication", "trainable_token_indices", "alora_invocation_tokens"]
 _LACKED += ["arrow_config", "kasa_config", "monteclora_config", "megatron_config"]
 # The other ways to start an adapter change the base weights, and PEFT repeats that when it loads.
@@ -19,7 +20,7 @@ _UNDERSTOOD |= {"peft_type", "peft_version", "task_type", "auto_mapping", "infer
 _UNDERSTOOD |= {"base_model_name_or_path", "revision", "target_modules", "exclude_modules"}
 _UNDERSTOOD |= {"layers_to_transform", "layers_pattern", "modules_to_save", "ensure_weight_tying"}
 _UNDERSTOOD |= {"bias", "fan_in_fan_out", "init_lora_weights", "eva_config", "megatron_core"}
-_UNDERSTOOD |= {"qalora_group_size", "velora_config", "runtime_config"}
+_UNDERSTOOD |= {"qalora_group_size", "velora_config", "runtime_config", "target_parameters"}
 
 _MAX_PATTERNS = 1 << 14
 _FIRST_MATCHES = r"""
@@ -37,6 +38,12 @@ def check_options(config: dict[str, Any], path: Path) -> None:
         if value not in allowed[key] if key in allowed else value and key in _LACKED:
             needed = " or ".join(map(repr, allowed.get(key, []))) or "off"
             raise ValueError(f"{path} has {key} {value!r:.60}, which we lack; it must be {needed}")
+    version = re.findall(r"\d+", str(config.get("peft_version")))[:2]
+    if config.get("target_parameters") and list(map(int, version)) < [0, 19]:
+        raise ValueError(
+            f"{path} has target_parameters and peft_version {config.get('peft_version')!r:.20}; "
+            "it must be from PEFT 0.19 or newer, as older ones lay stacked adapters out otherwise"
+        )
     if unknown := sorted(k for k, v in config.items() if v and k not in _UNDERSTOOD):
         raise ValueError(
             f"{path} sets {', '.join(unknown)}, which we do not know; "

@@ -25,7 +25,7 @@ from support.tiny_models import (
     write_tokenizer,
 )
 
-from paddle_ext import quantize
+from paddle_ext import quantize, separate_experts
 from paddle_ext._runtime.replacing import replacing_item
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.cli import main
@@ -79,6 +79,7 @@ WAYS = {
     "groups": lambda source: from_pretrained(source, INT4, 128),
     "zero points": lambda source: from_pretrained(source, INT4, 64, zero_point=True),
     "int8, zero points": lambda source: from_pretrained(source, INT8, 64, zero_point=True),
+    "groups of 32": lambda source: calibrated(source, INT4, 32),
     "calibrated": lambda source: calibrated(source, INT4, 64),
     "calibrated channels": lambda source: calibrated(source, INT8),
 }
@@ -108,7 +109,7 @@ def save_features(root, sources):
 
 def logits_without_rounding(model):
     """transformers multiplies by (q - zero) * scale in float32, and our kernels in 16 bits."""
-    with contextlib.ExitStack() as stack:
+    with separate_experts(model), contextlib.ExitStack() as stack:
         for layer in layers_of_kind(model, Kind.QUANTIZED).values():
             kind, k = layer.quant_config.format, layer.in_features
             levels, scales, zeros = (
@@ -174,8 +175,9 @@ def test_a_last_group_that_is_half_full_gives_groups_of_64(tmp_path):
     with pytest.warns(UserWarning, match="has no tokenizer"):
         again = from_pretrained(save(model, tmp_path / "out"))
     mlp = again.model.layers[1].mlp
-    for each, sizes in [(mlp.experts[0], (64, 64)), (mlp.shared_experts, (128, 64))]:
-        assert (each.up_gate_proj.group_size, each.down_proj.group_size) == sizes
+    with separate_experts(again):
+        for each, sizes in [(mlp.experts[0], (64, 64)), (mlp.shared_experts, (128, 64))]:
+            assert (each.up_gate_proj.group_size, each.down_proj.group_size) == sizes
     np.testing.assert_array_equal(logits(again), logits(model))
 
 

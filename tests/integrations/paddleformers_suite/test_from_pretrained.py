@@ -67,7 +67,7 @@ def test_calibration_holds_one_float_weight_at_a_time(folders, name, monkeypatch
 
     monkeypatch.setattr(filling, "to_tensor", watched)
     assert_same_state(from_pretrained(folders[name], *INT4, calibration=batches), twin)
-    assert max(alive) == 1 and len(read) <= 2 * len(layers_of_kind(twin, Kind.QUANTIZED))
+    assert max(alive) == 0 and len(read) <= 2 * len(layers_of_kind(twin, Kind.QUANTIZED))
 
 
 def test_a_layer_that_cannot_be_packed_is_named(folders):

@@ -1,5 +1,6 @@
 """The tools on models that PaddleFormers has loaded, against its own layers."""
 
+import contextlib
 import copy
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from support.models import BFLOAT16_STEPS, adapt, assert_near, quantize
 from support.tiny_models import CONFIGS, VOCABULARY, gradients, logits, theirs
 
-from paddle_ext import merge_lora, nn, patch, quant, unpatch
+from paddle_ext import merge_lora, nn, patch, quant, separate_experts, unpatch
 from paddle_ext._runtime.arrays import to_array, to_tensor
 from paddle_ext.check import reference
 
@@ -49,9 +50,11 @@ def test_the_norms_in_other_dtypes(folders, name, dtypes):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
-def test_a_quantized_and_adapted_model_against_its_weights_in_their_layers(folders, name):
+def test_a_quantized_and_adapted_model_against_its_weights_in_their_layers(folders, name, request):
     model, twin = theirs(folders[name]), theirs(folders[name])
     patch(model)
+    (stack := contextlib.ExitStack()).enter_context(separate_experts(model))
+    request.addfinalizer(stack.close)  # test_experts.py has them grouped.
     for report in (quantize(model, "weight_only_int4", 64), adapt(model, alpha=1)):
         assert report.replaced.keys() == {
             n for n, _ in model.named_sublayers() if n.endswith("proj")
