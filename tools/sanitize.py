@@ -29,8 +29,11 @@ CPU_TESTS = [
     for folder, names in {
         "guarantees": ["variants", "hard_inputs", "random_inputs", "bad_inputs"],
         "enable": ["builtin_kernels"],
-        "ops": ["quant", "moe", "winx_unzip", "winx_zip", "zero_point", "linear_cross_entropy"],
-        "models": ["fused_layers"],
+        "ops": [
+            *("quant", "moe", "winx_unzip", "winx_zip", "zero_point"),
+            *("linear_cross_entropy", "gptq_levels"),
+        ],
+        "models": ["fused_layers", "grouped_experts"],
     }.items()
     for name in names
 ]

@@ -42,7 +42,9 @@ def _packed_experts(model: Model) -> list[list[Array]]:
     sizes = [(model.width, 2 * model.expert_inner), (model.expert_inner, model.width)]
     kind, stacks = QuantConfig("weight_only_int4", plan.GROUP_SIZE).format, []
     for k, n in sizes:
-        matrices = (kind.pack(_linear(k, n).weight) for _ in range(model.experts))
+        matrices = (
+            kind.pack(_linear(k, n).weight.astype("bfloat16")) for _ in range(model.experts)
+        )
         stacks.append(list(map(to_array, stack(matrices))))
     return stacks
 

@@ -72,14 +72,9 @@ def _schemes(layers: dict[str, Part]) -> dict[str, _Scheme]:
     halved |= set(filter(_EXPERT.match, layers)) if any(map(_EXPERT.match, halved)) else set()
     schemes = {}
     for name, kind in kinds.items():
-        size = (
-            None
-            if kind.group_size < 0
-            else min(kind.group_size, CHUNK)
-            if name in halved
-            else kind.group_size
-        )
-        schemes[name] = _Scheme(kind.bits, size, (kind.bits, kind.group_size) not in asymmetric)
+        size = min(kind.group_size, CHUNK) if name in halved else kind.group_size
+        is_symmetric = (kind.bits, kind.group_size) not in asymmetric
+        schemes[name] = _Scheme(kind.bits, size if size > 0 else None, is_symmetric)
     return schemes
 
 
