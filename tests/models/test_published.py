@@ -87,7 +87,7 @@ def test_shards_the_command_and_a_saved_model_give_the_same(case, tmp_path, caps
     paddle_ext.save_quantized(model, tmp_path / "saved")
     for path in (tmp_path / "repacked", tmp_path / "saved"):
         assert_same_state(loaded(case, path), model)
-        version = "1" if case.endswith("symmetric") else "2"
+        version = "3" if case.endswith("of_32") else "1" if case.endswith("symmetric") else "2"
         assert Checkpoint(path).metadata["format_version"] == version
 
 
