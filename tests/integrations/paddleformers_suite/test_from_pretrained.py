@@ -12,7 +12,7 @@ from support.models import BFLOAT16_STEPS, adapt, assert_near, quantize
 from support.published_folders import publish
 from support.tiny_models import CONFIGS, IDS, assert_same_state, logits, theirs, write
 
-from paddle_ext import merge_lora, nn
+from paddle_ext import merge_lora, nn, separate_experts
 from paddle_ext.checkpoint import Checkpoint
 from paddle_ext.cli import main
 from paddle_ext.models.layers.kinds import Kind
@@ -67,7 +67,8 @@ def test_calibration_holds_one_float_weight_at_a_time(folders, name, monkeypatch
 
     monkeypatch.setattr(filling, "to_tensor", watched)
     assert_same_state(from_pretrained(folders[name], *INT4, calibration=batches), twin)
-    assert max(alive) == 0 and len(read) <= 2 * len(layers_of_kind(twin, Kind.QUANTIZED))
+    with separate_experts(twin):
+        assert max(alive) == 0 and len(read) <= 2 * len(layers_of_kind(twin, Kind.QUANTIZED))
 
 
 def test_a_layer_that_cannot_be_packed_is_named(folders):
