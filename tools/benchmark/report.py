@@ -102,14 +102,20 @@ def _table(results: Sequence[Result]) -> str:
     return _markdown(rows)
 
 
+def _runs(results: Sequence[Result]) -> list[str]:
+    return sorted({r.setup for r in results})
+
+
 def _summary(results: Sequence[Result]) -> str:
     """Every suite in one line, with the shape on which we do worst."""
-    rows = [["Suite", "Floor", "Worst shape", "Worst", "Median", "Best", "Shapes"]]
+    rows = [["Suite", "Floor", "Worst shape", "Worst", "Median", "Best", "Shapes", "Run"]]
+    runs = _runs(results)
     for suite in dict.fromkeys(r.suite for r in results if r.suite not in ("scaling", "winx_zip")):
         ranked = sorted(select(results, suite), key=Result.speed_up)
         values = [r.speed_up() for r in ranked]
         spread = (f"{v:.2f}" for v in (values[0], statistics.median(values), values[-1]))
-        rows.append([f"`{suite}`", floor_of(suite), ranked[0].shape, *spread, str(len(ranked))])
+        counts = str(len(ranked)), str(runs.index(ranked[0].setup) + 1)
+        rows.append([f"`{suite}`", floor_of(suite), ranked[0].shape, *spread, *counts])
     return _markdown(rows, text_columns=3)
 
 
@@ -122,7 +128,7 @@ def fill_page(results: Sequence[Result], page: Path) -> None:
     def fill(match: re.Match[str]) -> str:
         name, _, pattern = match[1].partition(" ")
         if name == "setup":
-            body = "\n".join(f"- {setup}." for setup in dict.fromkeys(r.setup for r in results))
+            body = "\n".join(f"{i}. {setup}." for i, setup in enumerate(_runs(results), 1))
         else:
             body = (
                 _summary(results) if name == "summary" else _table(select(results, name, pattern))
