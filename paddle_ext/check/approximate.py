@@ -6,6 +6,7 @@ allowed `SPREADS` times that root, which is about seven standard deviations.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +31,11 @@ class Approximate:
     @classmethod
     def exactly(cls, array: Array) -> Approximate:
         return cls(reference.wide(array), np.zeros(array.shape))
+
+    @classmethod
+    def joined(cls, parts: Sequence[Approximate], axis: int) -> Approximate:
+        values, squares = [part.value for part in parts], [part.squares for part in parts]
+        return cls(np.concatenate(values, axis), np.concatenate(squares, axis))
 
     def map(self, move: Any) -> Approximate:
         """For a function that only moves elements, or zeroes them."""

@@ -14,7 +14,7 @@ from paddle_ext._runtime.dispatch import check_tensor, dtype_name
 from paddle_ext.formats import FORMATS, INT2, INT4, INT8, INT25, Format
 from paddle_ext.formats.base import CHUNK, Weight
 from paddle_ext.formats.config import QuantConfig, check_algo
-from paddle_ext.formats.expert_layout import interleave, row_of_feature, shuffle_rows
+from paddle_ext.formats.expert_layout import row_of_feature, shuffle_rows
 from paddle_ext.formats.two_bit import Packed
 from paddle_ext.formats.weight_only import GROUP_SIZES, Quantized
 
@@ -171,24 +171,8 @@ def as_shuffled(experts: Experts) -> Experts:
     )
 
 
-def ffn_tensors(experts: Experts) -> dict[str, Tensor]:
-    """The experts' tensors as their op takes them, under the names of its arguments."""
-    kind = expert_format(experts.algo)
-    up_gate, down = (
-        kind.tensors(*w) for w in (as_shuffled(experts) if kind is INT2 else experts)[:2]
-    )
-    if kind is INT2:
-        up_gate, down = (w._replace(zipped_weight=interleave(w[0])) for w in (up_gate, down))
-    elif experts.shuffled:
-        raise ValueError(f"shuffled is True; it must be False, as {kind.algo} is never shuffled")
-    tensors: dict[str, Tensor] = {}
-    for layer, weight in zip(LAYERS, (up_gate, down), strict=True):
-        tensors |= zip(argument_names(kind, layer), weight, strict=True)
-    return tensors
-
-
 def ffn(algo: str, x: Tensor, counts: Tensor, **arguments: Any) -> Tensor:
-    """The experts' op for `algo`. `arguments` are `ffn_tensors`, and any others of that op."""
+    """The experts' op for `algo`. `arguments` include the buffers of a `GroupedExperts`."""
     arguments = {"up_gate_proj_bias": None} | arguments
     if algo == INT2.algo:
         return ops.moe_expert_ffn_wint2(x, counts, **arguments)

@@ -3,10 +3,10 @@
 import numpy as np
 import paddle
 
-from paddle_ext import ops
+from paddle_ext import nn, ops
 from paddle_ext._runtime.arrays import to_array
 from paddle_ext.check import reference
-from paddle_ext.formats.experts import encode_experts, ffn, ffn_tensors
+from paddle_ext.formats.experts import encode_experts, ffn
 
 
 def floats(rng, experts=3, hidden=128, inner=64, dtype="float16"):
@@ -60,7 +60,8 @@ def assert_right_gradients(test, algo, normalize):
     )
     leaves = test.tensors(x, logits, trainable=True)
     by_expert, ends, weights, rows = ops.moe_dispatch(*leaves, 2, normalize=normalize)
-    out = ops.moe_combine(ffn(algo, by_expert, ends, **ffn_tensors(experts)), weights, rows)
+    packed = nn.GroupedExperts(experts).state_dict()
+    out = ops.moe_combine(ffn(algo, by_expert, ends, **packed), weights, rows)
     x_grad, logits_grad = paddle.grad(out, leaves, test.tensor(dy))
     x, logits, stacks = reference.wide(x), reference.wide(logits), dense(experts)
     assert_near(x_grad, row_gradients(lambda x: routed(x, logits, 2, normalize, *stacks), x, dy))

@@ -18,6 +18,10 @@ def label_of(run: Run) -> str:
     return f"{run.batch} x {run.length}" + (", recompute" if run.recomputes else "")
 
 
+def _markdown(rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
 def _table(results: Results, column: int) -> str:
     """Of the times for column 0, and of the peaks for column 1."""
     measured = {name for model in results["models"].values() for name in model["runs"]}
@@ -31,7 +35,7 @@ def _table(results: Results, column: int) -> str:
                 for pair in found
             ]
             rows.append([model_name, label, *cells])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return _markdown(rows)
 
 
 def _curves(results: Results) -> str:
@@ -41,7 +45,7 @@ def _curves(results: Results) -> str:
     for name, curve in [("Fused", fused), ("Separate layers", separate)]:
         rows.append([name, *(f"{curve[step]:.3f}" for step in steps)])
     gap = max(abs(a - b) for a, b in zip(fused, separate, strict=True))
-    table = "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    table = _markdown(rows)
     return f"{table}\n\nAt no step do the two differ by more than {gap:.3f}."
 
 
@@ -52,7 +56,7 @@ def _experts(results: Results) -> str:
     ]
     for name, layers, values, ms, peak in results["experts"]:
         rows.append([str(layers), name, f"{values / 1e6:.1f}M", f"{ms:.0f}", f"{peak / 2**30:.2f}"])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    return _markdown(rows)
 
 
 def fill_page(results: Results, page: Path) -> None:

@@ -27,6 +27,7 @@ from paddle_ext.check.families.base import (
 from paddle_ext.check.families.layers import SCALING, LayerFormulas, activation_and_slope, inputs_of
 from paddle_ext.check.samples import Codes, Input, Inputs, Normal, Rng, Table, Uniform
 from paddle_ext.formats.weight_only import WeightOnlyFormat
+from paddle_ext.nn.lora import ADAPTER_KEYS
 from paddle_ext.ops import layers as ops
 
 _KINDS = {
@@ -35,16 +36,6 @@ _KINDS = {
     "int2": formats.INT2,
     "interleaved": formats.INT2,
 }
-_ADAPTERS = ("lora_a", "lora_b")
-
-
-def _joined(parts: list[Approximate], axis: int) -> Approximate:
-    return Approximate(
-        *(
-            np.concatenate(each, axis)
-            for each in zip(*((p.value, p.squares) for p in parts), strict=True)
-        )
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,7 +115,11 @@ class GroupedExperts(Family):
 
     def run(self, **given: Tensor) -> list[Tensor]:
         """The result; and with autograd the gradients of x, the weights and the adapters."""
-        names = ["x", "weights", *(prefix + name for prefix in self.layers() for name in _ADAPTERS)]
+        names = [
+            "x",
+            "weights",
+            *(prefix + name for prefix in self.layers() for name in ADAPTER_KEYS),
+        ]
         leaves = {n: leaf(given[n]) for n in names if self.autograd and given[n] is not None}
         given |= leaves
         up_gate, down = (
@@ -180,7 +175,7 @@ class GroupedExperts(Family):
             Approximate.exactly(np.ones((inner, 1))), dtype
         )
         parts = [weights * act_grad * up * gate.through(slope), weights * act_grad * activated]
-        dx, grads = up_gate.backward(_joined(parts, 1).rounded(dtype))
+        dx, grads = up_gate.backward(Approximate.joined(parts, 1).rounded(dtype))
         return [out, dx, weights_grad], [*grads, *down_grads]
 
     def exact(self, **arrays: Array) -> list[Any]:
@@ -188,7 +183,7 @@ class GroupedExperts(Family):
         by_row, grads = zip(*(self._expert(arrays, e) for e in range(self.experts)), strict=True)
         rows = np.argsort(np.argsort(ids, None, kind="stable")).reshape(ids.shape)
         out, *others = (
-            _joined(list(each), 0).map(lambda a: a[rows]) for each in zip(*by_row, strict=True)
+            Approximate.joined(each, 0).map(lambda a: a[rows]) for each in zip(*by_row, strict=True)
         )
         dtype = layer_scales(arrays[f"down_{self.format.scale}"], x).dtype
         sums = [

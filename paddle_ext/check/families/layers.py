@@ -315,9 +315,7 @@ class GatedMlp(_OnLayers):
         act_grad, down_grads = down.backward(down.read(arrays["dy"]))
         dys = [act_grad * up * gate.through(slope), act_grad * activated]
         if self.joined:
-            dys = [
-                Approximate(np.hstack([d.value for d in dys]), np.hstack([d.squares for d in dys]))
-            ]
+            dys = [Approximate.joined(dys, 1)]
         pairs = zip(first, dys, strict=True)
         dxs, grads = zip(*(each.backward(dy.rounded(dtype)) for each, dy in pairs), strict=True)
         return [

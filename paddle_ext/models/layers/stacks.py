@@ -210,7 +210,8 @@ def ungroupable_reason(owner: Layer) -> str | None:
     if any(base.in_features % CHUNK for base in bases):
         return "their sizes are not multiples of 64"
     for each in (_layers(owner, name) for name in LAYERS):
-        if any(_described(layer) != _described(each[0]) for layer in each):
+        first, *others = map(_described, each)
+        if any(other != first for other in others):
             return "they differ in their formats or adapters"
     if len({half_for(dtype_name(stored_weight(base))) for base in bases}) > 1:
         return "their scales differ in dtype"
