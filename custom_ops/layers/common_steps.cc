@@ -75,4 +75,6 @@ const void* ReadKept(const Call& call, Dtype dtype, int64_t width) {
   return ReadAs(call, x, dtype, width);
 }
 
+bool IsGelu(const Call& call) { return CheckOption(call, "activation", {"silu", "gelu_tanh"}); }
+
 }  // namespace paddle_ext::layers

@@ -33,4 +33,7 @@ void InferParamGrads(Call& call);
 // x, in a backward.
 const void* ReadKept(const Call& call, Dtype dtype, int64_t width);
 
+// Checks the attribute `activation`.
+bool IsGelu(const Call& call);
+
 }  // namespace paddle_ext::layers

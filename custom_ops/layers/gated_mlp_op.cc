@@ -23,8 +23,6 @@ Mode CheckMode(const Call& call) {
   return Mode(CheckOption(call, "mode", {"inference", "training", "replay"}));
 }
 
-bool IsGelu(const Call& call) { return CheckOption(call, "activation", {"silu", "gelu_tanh"}); }
-
 const Arg& Activation(const Call& call) {
   return call["out_grad"] ? call["out_grad"] : CheckX(call);
 }

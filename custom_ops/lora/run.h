@@ -2,14 +2,9 @@
 #pragma once
 
 #include "lora/pass.h"
-#include "op/op.h"
+#include "op/elementwise.h"
 
 namespace paddle_ext::lora {
-
-template <typename Job>
-void RunElementwise(const Call& call, const Job& job) {
-  if (job.count() > 0) call.Execute(Elementwise<Job>{job});
-}
 
 // Runs the pass as one kernel, if there is one for all of it.
 bool TryFused(const Call& call, const Pass& pass);

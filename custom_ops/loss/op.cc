@@ -12,7 +12,6 @@ namespace paddle_ext::loss {
 namespace {
 
 using layers::Layer;
-using lora::RunElementwise;
 
 enum Reduction { kMean, kSum, kNone };
 

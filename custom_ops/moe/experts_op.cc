@@ -21,7 +21,7 @@ namespace {
 using layers::Layers;
 using layers::Siblings;
 
-bool IsGelu(const Call& call) { return CheckOption(call, "activation", {"silu", "gelu_tanh"}); }
+using layers::IsGelu;
 
 Layers StackOf(const Call& call, const char* prefix) {
   Layers layers;
@@ -216,8 +216,8 @@ class Step {
     for (const lora::Products& each : down.InputProducts(act_grad)) pass.products.push_back(each);
     lora::RunGating(call_, pass, false);
     WriteAs(call_, call_["weights_grad"], Dtype::kFloat32, sort_.top_k, [&](void* to) {
-      lora::RunElementwise(call_, SumParts{dtype_, m_, parts, sort_.rows, gating.weight_grad_parts,
-                                           static_cast<float*>(to)});
+      RunElementwise(call_, SumParts{dtype_, m_, parts, sort_.rows, gating.weight_grad_parts,
+                                     static_cast<float*>(to)});
     });
   }
 

@@ -1,8 +1,9 @@
 // moe_expert_ffn_wint2 and moe_expert_ffn, with FastDeploy's names. They differ only in how they
 // read a layer's weight.
-#include "lora/run.h"
+#include "lora/gating.h"
 #include "moe/ffn.h"
 #include "moe/limits.h"
+#include "op/elementwise.h"
 #include "op/register.h"
 #include "weight_only/weight_only.h"
 #include "wintx/wintx.h"
@@ -162,8 +163,8 @@ void RunGrad(const Call& call, const ExpertFfn<Format>& ffn) {
       {dtype, false, m, hidden, 2 * inner, ffn.x, wide}, ffn.up_gate, {ffn.groups}, {{ffn.bias}}});
   call.Execute(Kernel{{dtype, true, m, hidden, inner, dy, act_grad}, ffn.down, {ffn.groups}});
   const Rows gate{wide, 2 * inner}, up = gate.From(inner, dtype);
-  lora::RunElementwise(
-      call, lora::Gating{dtype, false, m, inner, gate, up, {}, {act_grad, inner}, gate, up});
+  RunElementwise(call,
+                 lora::Gating{dtype, false, m, inner, gate, up, {}, {act_grad, inner}, gate, up});
   call.Execute(Kernel{{dtype, true, m, 2 * inner, hidden, wide, call["permute_input_grad"].data},
                       ffn.up_gate,
                       {ffn.groups}});

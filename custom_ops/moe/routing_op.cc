@@ -1,13 +1,11 @@
 // moe_dispatch and moe_combine, and their gradients.
-#include "lora/run.h"
 #include "moe/routing_grad.h"
 #include "op/checks.h"
+#include "op/elementwise.h"
 #include "op/register.h"
 
 namespace paddle_ext::moe {
 namespace {
-
-using lora::RunElementwise;
 
 namespace dispatch {
 
