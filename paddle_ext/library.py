@@ -15,6 +15,10 @@ class Gpu(NamedTuple):
     arch: int
     sm_count: int
     shared_bytes: int
+    bytes_per_cycle: float = 12.8
+    """Of global memory, for each SM."""
+    fmas_per_cycle: float = 1024
+    """The 16-bit multiply-adds of an SM's tensor cores. Both defaults are an A100's."""
 
 
 class Kernel(NamedTuple):
@@ -22,7 +26,7 @@ class Kernel(NamedTuple):
     workspace_bytes: int
 
 
-H100 = Gpu(arch=90, sm_count=132, shared_bytes=227 * 1024)
+H100 = Gpu(arch=90, sm_count=132, shared_bytes=227 * 1024, fmas_per_cycle=2048)
 A100 = Gpu(arch=80, sm_count=108, shared_bytes=163 * 1024)
 
 _DEFAULTS = {
@@ -61,7 +65,7 @@ def local_gpu() -> Gpu | None:
     if not has_gpu():
         return None
     gpu = native().describe_gpu(0)
-    return Gpu(gpu.arch, gpu.sm_count, gpu.shared_bytes)
+    return Gpu(gpu.arch, gpu.sm_count, gpu.shared_bytes, *gpu.rates)
 
 
 def kernel_for(op: str, *, gpu: Gpu | None = None, **arguments: Any) -> Kernel:

@@ -1,6 +1,8 @@
 #include "binding/cuda_device.h"
 
 #include <algorithm>
+#include <map>
+#include <mutex>
 
 #include "common/testing.h"
 #include "op/checks.h"
@@ -22,14 +24,39 @@ void Check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
-Gpu ReadGpu(int index) {
+// CUDA does not report the tensor cores' rate. GeForce cards add into fp32 at half of theirs.
+float TensorFmas(const cudaDeviceProp& properties) {
+  if (properties.major >= 9 && properties.major <= 10) return 2048 << (properties.major - 9);
+  if (properties.major == 8 && properties.minor == 0) return 1024;
+  return strstr(properties.name, "GeForce") ? 256 : 512;
+}
+
+Gpu QueryGpu(int index) {
   const auto read = [&](cudaDeviceAttr attribute) {
     int value;
     Check(cudaDeviceGetAttribute(&value, attribute, index));
     return value;
   };
-  return {10 * read(cudaDevAttrComputeCapabilityMajor) + read(cudaDevAttrComputeCapabilityMinor),
-          read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin)};
+  cudaDeviceProp properties;
+  Check(cudaGetDeviceProperties(&properties, index));
+  const int sm_count = properties.multiProcessorCount;
+  const float bytes_each_clock = 2.0f * properties.memoryBusWidth / 8;
+  const float clocks = 1.0f * read(cudaDevAttrMemoryClockRate) / read(cudaDevAttrClockRate);
+  const float bytes =
+      bytes_each_clock * clocks / sm_count;  // A GPU without memory of its own has 0.
+  return {10 * properties.major + properties.minor,
+          sm_count,
+          static_cast<int>(properties.sharedMemPerBlockOptin),
+          {bytes > 0 ? bytes : kH100Rates.bytes, TensorFmas(properties)}};
+}
+
+// Those queries take milliseconds.
+Gpu ReadGpu(int index) {
+  static std::mutex mutex;
+  static std::map<int, Gpu> known;
+  const std::lock_guard lock(mutex);
+  const auto found = known.find(index);
+  return found != known.end() ? found->second : known[index] = QueryGpu(index);
 }
 
 // The architecture of the binary that runs on `arch`, or 0 if there is none. A binary runs on its
@@ -46,8 +73,11 @@ int BinaryFor(int arch) {
 Gpu AsPlanned(Gpu gpu) {
   if (const int binary = BinaryFor(gpu.arch)) gpu.arch = binary;
   const auto at_most = [](int limit, int value) { return limit ? std::min(value, limit) : value; };
-  return {at_most(testing::arch_limit, gpu.arch), at_most(testing::sm_limit, gpu.sm_count),
-          at_most(testing::shared_limit, gpu.shared_bytes)};
+  const int arch = at_most(testing::arch_limit, gpu.arch);
+  // A Hopper that stands in for an older GPU keeps to what mma.sync can do.
+  if (gpu.arch == 90 && arch < 90) gpu.rates.fmas = kMmaSyncFmas;
+  return {arch, at_most(testing::sm_limit, gpu.sm_count),
+          at_most(testing::shared_limit, gpu.shared_bytes), gpu.rates};
 }
 
 class CudaDevice : public PaddleDevice {

@@ -163,10 +163,16 @@ py::list BuiltinOutcomes() {
 
 PYBIND11_MODULE(paddle_ext_native, module) {
   py::class_<Gpu>(module, "Gpu", py::module_local())
-      .def(py::init<int, int, int>())
+      .def(py::init([](int arch, int sm_count, int shared_bytes, float bytes, float fmas) {
+        if (!(bytes > 0 && fmas > 0))
+          Refuse("gpu has the rates ", bytes, " and ", fmas, "; both must be positive");
+        return Gpu{arch, sm_count, shared_bytes, {bytes, fmas}};
+      }))
       .def_readonly("arch", &Gpu::arch)
       .def_readonly("sm_count", &Gpu::sm_count)
-      .def_readonly("shared_bytes", &Gpu::shared_bytes);
+      .def_readonly("shared_bytes", &Gpu::shared_bytes)
+      .def_property_readonly(
+          "rates", [](const Gpu& gpu) { return py::make_tuple(gpu.rates.bytes, gpu.rates.fmas); });
 
   py::class_<Op>(module, "Op", py::module_local())
       .def_readonly("name", &Op::name)

@@ -12,11 +12,13 @@
 #define HOST_DEVICE inline
 #endif
 
-// Unrolls a loop on the device, in code that the host compiler also reads.
+// Unrolls a loop on the device, or does not, in code that the host compiler also reads.
 #ifdef __CUDA_ARCH__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #else
 #define UNROLL
+#define ROLLED
 #endif
 
 // For a loop whose iterations are independent: the device unrolls it, and the host vectorizes it.

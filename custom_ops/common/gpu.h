@@ -20,10 +20,20 @@ namespace paddle_ext {
 inline constexpr int kWarp = 32;
 inline constexpr int kVectorBytes = 16;
 
+// For each SM and cycle: the bytes of global memory, and the tensor cores' 16-bit multiply-adds
+// into fp32.
+struct Rates {
+  float bytes, fmas;
+};
+
+inline constexpr Rates kH100Rates{12.8f, 2048};
+inline constexpr float kMmaSyncFmas = 1280;  // All that mma.sync can use of those.
+
 struct Gpu {
   int arch;  // 80 for sm_80.
   int sm_count;
   int shared_bytes;  // The most shared memory that one block may have.
+  Rates rates = kH100Rates;
 
   // What is left beside a kernel's static shared memory.
   constexpr int dynamic_shared_bytes() const { return shared_bytes - 5 * 1024; }

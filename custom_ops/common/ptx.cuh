@@ -14,6 +14,9 @@ namespace paddle_ext {
 
 DEVICE uint32_t SharedAddress(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+// Tells the compiler that a warp agrees on `value`, so that it may use uniform registers.
+DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
+
 // Starts a copy of kBytes to shared memory, of which `valid_bytes` are read and the rest are zero.
 template <int kBytes>
 DEVICE void CopyAsync(void* to, const void* from, int valid_bytes) {
@@ -68,6 +71,15 @@ DEVICE void PrefetchBytes(const void* from, unsigned bytes) {
   HOPPER_ASM("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
+// The block's last threads take the line at `first` and those below it, in rows of `stride`.
+template <typename T>
+DEVICE void PrefetchColumn(const T* first, unsigned rows, unsigned stride) {
+#pragma unroll 1
+  for (unsigned row = blockDim.x - 1 - threadIdx.x; row < rows; row += blockDim.x) {
+    PrefetchLine(first + uint64_t{row} * stride);
+  }
+}
+
 // CopyAsync<16> with a CachePolicy.
 DEVICE void CopyAsync(void* to, const void* from, int valid_bytes, uint64_t policy) {
   asm volatile(
@@ -119,6 +131,13 @@ DEVICE void SyncCluster() {
   HOPPER_ASM(
       "barrier.cluster.arrive;\n"
       "barrier.cluster.wait;" :: : "memory");
+}
+
+// 0 on GPUs that have no clusters.
+DEVICE unsigned ClusterSize() {
+  unsigned size = 0;
+  HOPPER_ASM("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+  return size;
 }
 
 DEVICE unsigned RankInCluster() {

@@ -121,15 +121,6 @@ struct Pairs {
     return kOne + BothHalves((exponent - 1) * (1 << kMantissa) + (value << kMantissa >> exponent));
   }
 
-  // 2^kBits + the field of kBits bits at bit `shift` of each half, which fills the top of a
-  // mantissa.
-  template <int kBits>
-  static DEVICE uint32_t OffsetField(uint32_t bits, int shift) {
-    constexpr int kLow = kMantissa - kBits;
-    const uint32_t moved = shift < kLow ? bits << (kLow - shift) : bits >> (shift - kLow);
-    return MaskAndFlip(moved, BothHalves(((1 << kBits) - 1) << kLow), Integer(1 << kBits));
-  }
-
   static DEVICE uint32_t Fma(uint32_t a, uint32_t b, uint32_t c) {
     uint32_t result;
     if constexpr (kHalf) {

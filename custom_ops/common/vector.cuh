@@ -90,6 +90,18 @@ struct alignas(sizeof(T) * N) Integers {
   static DEVICE Integers Load(const void* from) { return *static_cast<const Integers*>(from); }
 };
 
+// Loads kCount 32-bit words in the widest accesses that there are, or gives zeros.
+template <int kCount>
+DEVICE void LoadWordsIf(bool condition, const void* from, uint32_t* to) {
+  using Access = Integers<uint32_t, Min(kCount, kVectorSize<uint32_t>)>;
+  Access words[sizeof(uint32_t[kCount]) / sizeof(Access)] = {};
+#pragma unroll
+  for (int i = 0; i < sizeof(words) / sizeof(Access); ++i) {
+    if (condition) words[i] = static_cast<const Access*>(from)[i];
+  }
+  memcpy(to, words, sizeof(words));
+}
+
 // Calls `body(N)` with the widest access that rows of `width` elements allow: 16 bytes, or one
 // element.
 template <typename T, typename Body>

@@ -14,9 +14,6 @@ namespace paddle_ext {
 
 inline constexpr int kWarpgroup = 128;
 
-// Tells the compiler that a warp agrees on `value`, so that descriptors stay in uniform registers.
-DEVICE int Uniform(int value) { return __shfl_sync(~0u, value, 0); }
-
 // The matrix descriptor of an operand in shared memory, which has swizzled rows of 128 bytes in
 // groups of eight. An MN-major operand continues along M or N in TMA boxes `box_bytes` apart.
 DEVICE uint64_t SwizzledDescriptor(uint32_t address, uint32_t box_bytes = 16) {
@@ -102,7 +99,9 @@ DEVICE void Wgmma(float (&c)[kCount], const uint32_t (&a)[4], uint64_t b) {
   WGMMA(128, 64, "{%64, %65, %66, %67}, %68, 1, 1, 1, 0", INPUTS)
   WGMMA(144, 72, "{%72, %73, %74, %75}, %76, 1, 1, 1, 0", INPUTS)
   WGMMA(160, 80, "{%80, %81, %82, %83}, %84, 1, 1, 1, 0", INPUTS)
+  WGMMA(176, 88, "{%88, %89, %90, %91}, %92, 1, 1, 1, 0", INPUTS)
   WGMMA(192, 96, "{%96, %97, %98, %99}, %100, 1, 1, 1, 0", INPUTS)
+  WGMMA(208, 104, "{%104, %105, %106, %107}, %108, 1, 1, 1, 0", INPUTS)
   WGMMA(224, 112, "{%112, %113, %114, %115}, %116, 1, 1, 1, 0", INPUTS)
   WGMMA(256, 128, "{%128, %129, %130, %131}, %132, 1, 1, 1, 0", INPUTS)
 }

@@ -1,5 +1,6 @@
 // The experts' GPU kernels for int2.
 #include "moe/ffn.cuh"
+#include "wintx/int2_reader.cuh"
 #include "wintx/interleaved_decoder.cuh"
 
 namespace paddle_ext::moe {

@@ -1,6 +1,6 @@
 // The experts' GPU kernels for int8.
 #include "moe/ffn.cuh"
-#include "weight_only/decoder.cuh"
+#include "weight_only/reader.cuh"
 
 namespace paddle_ext::moe {
 

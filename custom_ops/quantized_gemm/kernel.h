@@ -20,9 +20,9 @@
 //                                           DequantizeOnCpu on a GPU, in the GEMM's dtype. Only a
 //                                           linear layer needs it.
 //   template <typename Tile> class Decoder  dequantizes in registers (tile.cuh)
-//   template <typename T> class Reader      the same without shared memory (mainloop_direct.cuh),
-//                                           if its FormatCost has a piece_depth
-//   has_fp16_scales                         makes that Reader round fp16 scales to bf16
+//   template <typename Tile> class Reader   the same without shared memory (mainloop_direct.cuh),
+//                                           if its FormatCost has a step_depth
+//   has_fp16_scales                         makes a Reader without levels round fp16 scales to bf16
 //
 // Panels start on a multiple of 64.
 #pragma once
@@ -44,18 +44,25 @@ struct Kernel : Problem {
   using Scheduler = Scheduler_;
   using Epilogue = Epilogue_;
 
-  // Such a kernel also has cuBLAS, the direct mainloop and every tile.
+  // Such a kernel also has cuBLAS and every tile.
   static constexpr bool kServesLayers = std::is_same_v<Scheduler, DenseOrGrouped>;
 
   Format weight;
   Scheduler scheduler;
   Epilogue epilogue;
 
+  // Experts that train do without the direct mainloop.
+  static constexpr FormatCost Cost(bool backward) {
+    FormatCost cost = Format::Cost(backward);
+    if (backward || (!kServesLayers && kHasUpdate<Epilogue>)) cost.step_depth = 0;
+    return cost;
+  }
+
   Plan MakePlan(const Gpu& gpu) const {
     Cublas cublas = Cublas::kCannot;
     if constexpr (kServesLayers)
       cublas = epilogue.update.rank ? Cublas::kAfterUpdate : Cublas::kCan;
-    return scheduler.MakePlan(*this, Format::Cost(backward), cublas, gpu);
+    return scheduler.MakePlan(*this, Cost(backward), cublas, gpu);
   }
 };
 

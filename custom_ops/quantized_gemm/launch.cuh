@@ -3,7 +3,6 @@
 
 #include "quantized_gemm/mainloop_cublas.h"
 #include "quantized_gemm/mainloop_direct.cuh"
-#include "quantized_gemm/mainloop_gemv.cuh"
 #include "quantized_gemm/mainloop_mma.cuh"
 #include "quantized_gemm/mainloop_wgmma.cuh"
 #include "quantized_gemm/split_k.cuh"
@@ -20,18 +19,15 @@ Status LaunchMainloop(const Kernel& kernel, const Plan& plan, const Queue& queue
     }
   }
   return DispatchHalf(kernel.dtype, [&](auto type) -> Status {
-    using Shape = Tile<decltype(type), kBackward, Kernel::Epilogue::kSums, kMainloop, kIndex,
-                       kDense && kMainloop == Mainloop::kGemv>;
-    if constexpr (!IsCompiled(kMainloop, kIndex, Kernel::Format::Cost(kBackward), kDense)) {
+    using Shape = Tile<decltype(type), kBackward, Kernel::Epilogue::kSums, kMainloop, kIndex>;
+    if constexpr (!IsCompiled(kMainloop, kIndex, Kernel::Cost(kBackward), kDense)) {
       return {"the plan names a tile that this format lacks"};
     } else if constexpr (kMainloop == Mainloop::kDirect) {
-      return LaunchDirect<Shape, DirectFragments(kIndex)>(kernel, plan, queue);
+      return LaunchDirect<Shape>(kernel, plan, queue);
     } else if constexpr (kMainloop == Mainloop::kMma) {
       return LaunchMma<Shape>(kernel, plan, queue);
-    } else if constexpr (kMainloop == Mainloop::kGemv) {
-      return LaunchTmaMainloop<GemvConsumer, Shape>(kernel, plan, queue);
     } else {
-      return LaunchTmaMainloop<WgmmaConsumer, Shape>(kernel, plan, queue);
+      return LaunchWgmma<Shape>(kernel, plan, queue);
     }
   });
 }
@@ -43,7 +39,6 @@ Status LaunchFused(const Kernel& kernel, const Plan& plan, const Queue& queue) {
                     : LaunchMainloop<kBackward, Mainloop::kWgmma, 0, Kernel>;
   if constexpr (!kBackward) {
     if (plan.mainloop == Mainloop::kDirect) launch = LaunchMainloop<false, Mainloop::kDirect>;
-    if (plan.mainloop == Mainloop::kGemv) launch = LaunchMainloop<false, Mainloop::kGemv>;
   }
   RETURN_IF_ERROR(launch(kernel, plan, queue));
   if constexpr (Kernel::Scheduler::kSplits) {

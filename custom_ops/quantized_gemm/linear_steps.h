@@ -100,7 +100,7 @@ class LinearSteps {
   static Kernel<Format> WithRoundedScales(const Call& call, Kernel<Format> kernel) {
     if (kernel.weight.dtype == kernel.dtype) return kernel;
     kernel.weight.dtype = kernel.dtype;
-    if constexpr (Format::Cost(false).piece_depth > 0) {
+    if constexpr (Format::Cost(false).step_depth > 0 && !Format::Cost(false).has_levels) {
       const Gpu* gpu = call.device->gpu();
       kernel.weight.has_fp16_scales = gpu && kernel.MakePlan(*gpu).mainloop == Mainloop::kDirect;
       if (kernel.weight.has_fp16_scales) return kernel;

@@ -2,7 +2,7 @@
 //
 // TMA fills a ring of stages (tma_pipeline.cuh). Each of two consumer warpgroups owns 64 rows of A.
 // It dequantizes a batch of 16-deep slices while wgmma multiplies the batch before by the tokens in
-// shared memory.
+// shared memory. In a narrow tile both have the same 64 rows, and each takes half of every step.
 #pragma once
 
 #include "quantized_gemm/tma_pipeline.cuh"
@@ -41,7 +41,7 @@ struct WgmmaConsumer {
   }
 
  private:
-  static DEVICE unsigned first_row() { return threadIdx.x / kWarp * 16; }
+  static DEVICE unsigned first_row() { return 16 * Tile::WarpInPart(); }
 
   DEVICE void Release(int stage) {
     if (Lane::index() == 0) ring.empty[stage].Arrive();
@@ -49,10 +49,11 @@ struct WgmmaConsumer {
 
   DEVICE void Multiply(Accumulators& acc, const Kernel& kernel, const WorkTile& work,
                        Position& at) {
-    constexpr int kSlices = Tile::kDepth / 16;
+    constexpr int kSlices = Tile::kDepth / Tile::kParts / 16;
+    const int first_chunk = Tile::Part() * (kSlices / 4);
     DecoderOf<Kernel, Tile> decoder;
     const auto load = [&](const auto& stage, int step, int chunk) {
-      decoder.Load(kernel.weight, Tile::OriginOf(work, step), stage.packed, chunk);
+      decoder.Load(kernel.weight, Tile::OriginOf(work, step), stage.packed, first_chunk + chunk);
     };
     decoder.Start(kernel.weight, Tile::OriginOf(work, work.first_step), first_row());
     if constexpr (kLoadsEarly) {
@@ -75,7 +76,7 @@ struct WgmmaConsumer {
         if (kLoadsEarly && !is_last) load(stage, step, 1);
         // After the last step, this reads the same stage again, and the codes go unused.
         if (kLoadsEarly && is_last) load(ring.stages[at.stage], step + 1, 0);
-        const uint64_t in = SwizzledDescriptor(SharedAddress(&stage.in[first / 4]));
+        const uint64_t in = SwizzledDescriptor(SharedAddress(&stage.in[first_chunk + first / 4]));
         WgmmaFence();
 #pragma unroll
         for (int i = 0; i < kBatch; ++i)
@@ -116,7 +117,7 @@ struct WgmmaConsumer {
           SwizzledDescriptor(SharedAddress(&ring.stages[Uniform(at.stage)].in[0]));
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
-        if (first + 16 * slice >= rank) break;
+        if (first + 16 * slice >= rank || Tile::Part() > 0) break;
         WgmmaFence();
         Wgmma<typename Tile::T>(acc, a[slice], left + 2 * slice);
         WgmmaCommit();
@@ -126,5 +127,39 @@ struct WgmmaConsumer {
     }
   }
 };
+
+template <typename Kernel, typename Tile, typename Consumer = WgmmaConsumer<Kernel, Tile>>
+__global__ void __launch_bounds__(Consumer::kThreads, Tile::kBlocksPerSm)
+    WgmmaMainloop(const __grid_constant__ TensorMaps maps, const __grid_constant__ Kernel kernel,
+                  const __grid_constant__ Plan plan, float4* partials) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  constexpr int kConsumers = Tile::kWarps * kWarp;
+  extern __shared__ __align__(1024) uint8_t shared[];
+  // Hidden from the compiler, which would otherwise derive this address anew in each iteration.
+  const uint32_t address = Uniform(SharedAddress(shared));
+  Consumer& consumer = *static_cast<Consumer*>(__cvta_shared_to_generic(address));
+  consumer.ring.Init(maps);
+  if (Uniform(threadIdx.x) >= kConsumers) {
+    if constexpr (Consumer::kMovesRegisters) GiveUpRegisters<40>();
+    if (threadIdx.x == kConsumers) consumer.ring.Produce(maps, kernel, plan);
+  } else {
+    if constexpr (Consumer::kMovesRegisters) TakeRegisters<232>();
+    WaitForPreviousKernel();
+    consumer.Run(kernel, plan, partials);
+  }
+#else
+  __trap();
+#endif
+}
+
+template <typename Tile, typename Kernel>
+Status LaunchWgmma(const Kernel& kernel, const Plan& plan, const Queue& queue) {
+  using Block = WgmmaConsumer<Kernel, Tile>;
+  TensorMaps maps;
+  RETURN_IF_ERROR(MakeMaps<Tile>(kernel, maps));
+  const Grid grid{plan.blocks, Block::kThreads, sizeof(Block), plan.cluster, Start::kEarly};
+  return LaunchKernel(WgmmaMainloop<Kernel, Tile>, grid, queue, maps, kernel, plan,
+                      static_cast<float4*>(queue.workspace));
+}
 
 }  // namespace paddle_ext::quantized_gemm

@@ -4,42 +4,29 @@
 #include <cmath>
 #include <deque>
 
+#include "quantized_gemm/cost_model.h"
+
 namespace paddle_ext::quantized_gemm {
 namespace {
 
 constexpr int64_t kMaxScratchBytes = 47 << 20;
-constexpr int kMaxSplits = 16;
+constexpr int kMaxSplits = 16, kFewestDirectWarps = 3;
 
 std::deque<KernelName> NamesOf(const std::string& name, Mainloop mainloop) {
   std::deque<KernelName> names;
   for (int tile = 0; tile < TileCount(mainloop); ++tile) {
-    const int tokens = ShapeOf(mainloop, tile).tokens;
-    names.emplace_back("fused, " + name + ", " + std::to_string(tokens) + " tokens");
+    const TileShape shape = ShapeOf(mainloop, tile);
+    const std::string width = shape.is_narrow() ? ", " + std::to_string(shape.width) + " wide" : "";
+    names.emplace_back("fused, " + name + ", " + std::to_string(shape.tokens) + " tokens" + width);
   }
   return names;
 }
 
 const std::deque<KernelName> kMmaKernels = NamesOf("mma.sync", Mainloop::kMma),
                              kWgmmaKernels = NamesOf("wgmma", Mainloop::kWgmma),
-                             kGemvKernels = NamesOf("gemv", Mainloop::kGemv);
-const KernelName kDirectKernels[] = {KernelName{"fused, direct, 16 channels"},
-                                     KernelName{"fused, direct, 32 channels"},
-                                     KernelName{"fused, direct, 16 tokens, 16 warps"},
-                                     KernelName{"fused, direct, 16 tokens, 8 warps"}};
+                             kDirectKernels = NamesOf("direct", Mainloop::kDirect);
 const KernelName kClusterKernel{"fused, wgmma, split in a cluster"},
     kDequantizeKernel{"dequantize, cuBLASLt"};
-
-// Hopper's mainloops need sm_90a, and fill that GPU's shared memory.
-bool IsHopper(const Gpu& gpu) { return gpu.arch == 90; }
-
-// They size their rings of stages so that their blocks fit. The mma.sync mainloop has a fixed ring,
-// so on a GPU with little shared memory fewer blocks may be resident than its tile asks for.
-int BlocksPerSm(const Plan& plan, const FormatCost& cost, const Gpu& gpu) {
-  const TileShape tile = plan.shape();
-  if (plan.mainloop != Mainloop::kMma) return tile.blocks_per_sm;
-  const int bytes = MmaSharedBytes(tile.tokens, tile.depth, cost.stage_bits);
-  return Clamp(gpu.BlocksPerSm(bytes), 1, tile.blocks_per_sm);
-}
 
 // Calls `body(plan)` for each tile of a mainloop, with a full wave of blocks and nothing split.
 template <typename Body>
@@ -47,7 +34,7 @@ void ForEachTile(const Problem& problem, const FormatCost& cost, const Gpu& gpu,
                  bool dense, Body body) {
   for (Plan plan{mainloop, 0}; plan.tile < TileCount(mainloop); ++plan.tile) {
     if (!IsCompiled(mainloop, plan.tile, cost, dense)) continue;
-    plan.tiles_across = CeilDiv(problem.width, kTileWidth);
+    plan.tiles_across = CeilDiv(problem.width, plan.shape().width);
     plan.tiles_down = CeilDiv(problem.m, plan.shape().tokens);
     plan.steps = CeilDiv(problem.depth, plan.shape().depth);
     plan.blocks = gpu.sm_count * BlocksPerSm(plan, cost, gpu);
@@ -72,6 +59,11 @@ void ForEachSplit(Plan plan, Body body) {
     if (is_countable && PartialBytes(plan) <= kMaxScratchBytes) body(plan);
   };
   const int most = Min(wave, last_wave * Min(plan.steps, kMaxSplits));
+  // A narrow tile is never split. On Hopper its sums pass through the ring, so it must be the last.
+  if (plan.shape().is_narrow()) {
+    if (tiles <= wave || plan.mainloop == Mainloop::kMma) visit(0);
+    return;
+  }
   visit(0);
   for (int shares = 2 * last_wave; shares > 0 && shares < most; shares += last_wave) visit(shares);
   if (most > last_wave) visit(most);
@@ -96,137 +88,77 @@ void ForEachCluster(Plan plan, const Gpu& gpu, Body body) {
   }
 }
 
-// A model of time in SM cycles. It is a least-squares fit to every plan's time at 760 random sizes
-// on an H100, where the plan that it chooses is on average 1% slower than the best.
-class CostModel {
- public:
-  CostModel(const Problem& problem, const FormatCost& cost, const Gpu& gpu)
-      : problem_(problem), cost_(cost), gpu_(gpu) {}
-
-  // For 16 of a tile's depth. The tensor cores' work and the dequantizing overlap in part.
-  double Slice(const Plan& plan) const {
-    const double tokens = plan.shape().tokens;
-    const double dequantize =
-        cost_.cycles * (plan.mainloop == Mainloop::kGemv ? kGemvDequantizeShare : 1);
-    return std::max(kMmaToken * tokens + kExposedDequantize * dequantize,
-                    kExposedMmaToken * tokens + dequantize);
-  }
-
-  double WholeTile(const Plan& plan) const {
-    const TileShape shape = plan.shape();
-    return plan.steps * shape.depth / 16 * Slice(plan) +
-           (kEpilogue + kEpilogueToken * shape.tokens) / shape.blocks_per_sm;
-  }
-
-  double Fused(const Plan& plan) const {
-    const int tokens = plan.shape().tokens, resident = BlocksPerSm(plan, cost_, gpu_);
-    double multiplying = 0, others = 0;
-    const auto add = [&](int64_t count, int64_t steps, int stores) {
-      const int64_t waves = CeilDiv(count, gpu_.sm_count * resident);
-      const double on_an_sm =
-          resident > 1 && 2 * count <= gpu_.sm_count ? kSparseWaveBlocks : resident;
-      multiplying += waves * on_an_sm * steps * plan.shape().depth / 16 * Slice(plan);
-      others += waves * stores * (kEpilogue + kEpilogueToken * tokens);
-    };
-    add(plan.whole_tiles() * plan.cluster, CeilDiv(plan.steps, plan.cluster), 1);
-    if (plan.cluster > 1) {
-      others += CeilDiv(plan.blocks, gpu_.sm_count) * (kClusterSum + kClusterSumToken * tokens);
-    }
-    if (plan.shares > 0) {
-      const bool straddles = plan.shares % plan.split_tiles != 0;
-      add(plan.shares, CeilDiv(plan.split_tiles * plan.steps, plan.shares), 1 + straddles);
-      const double slots = plan.shares + straddles * plan.split_tiles;
-      others += kReduceLaunch + PerSm(kPartialByte * slots * tokens * kTileWidth * sizeof(float));
-    }
-    return std::max(multiplying, PerSm(kWeightByte * WeightBytes()) + kTieBreak * multiplying) +
-           others;
-  }
-
-  double Cublas(bool has_update) const {
-    const double weights = 1.0 * problem_.depth * problem_.width;
-    const double bytes =
-        2 * weights + WeightBytes() + has_update * 2.0 * problem_.m * problem_.width;
-    return kCublasLaunch * (1 + has_update) +
-           PerSm(kCublasTerm * weights * problem_.m + kPanelByte * bytes);
-  }
-
- private:
-  // In a slice, either the tensor cores or the dequantizing set the pace, and part of the other is
-  // exposed.
-  static constexpr double kMmaToken = 0.915, kExposedMmaToken = 0.723, kExposedDequantize = 0.667;
-  static constexpr double kGemvDequantizeShare = 0.5;
-  // Blocks that start early land on the first SMs to become free, so they seldom run alone.
-  static constexpr double kSparseWaveBlocks = 1.15;
-  static constexpr double kEpilogue = 1290, kEpilogueToken = 3.5;
-  static constexpr double kClusterSum = 4320, kClusterSumToken = 13;
-  static constexpr double kReduceLaunch = 3640, kPartialByte = 0.088;
-  // Of a stage's bits, this share is codes and scales that must be read.
-  static constexpr double kReadShare = 0.75, kWeightByte = 0.098;
-  // Among plans that wait for memory, the one with less to multiply is still a little better.
-  static constexpr double kTieBreak = 0.01;
-  static constexpr double kCublasLaunch = 5400, kCublasTerm = 5.73e-4, kPanelByte = 0.139;
-
-  double PerSm(double cycles) const { return cycles / gpu_.sm_count; }
-  double WeightBytes() const {
-    return kReadShare * cost_.stage_bits / 8 * problem_.depth * problem_.width;
-  }
-
-  const Problem& problem_;
-  const FormatCost& cost_;
-  const Gpu& gpu_;
-};
-
 // The fused mainloops count in 32 bits, and move rows in 16-byte vectors. cuBLAS needs neither. The
-// limits on tokens are estimates: no GPU but Hopper was measured, and that only up to 20,000.
-bool MayFuse(const Problem& problem, const Gpu& gpu) {
-  constexpr int64_t kMaxSide = 1 << 24, kMostHopperTokens = 32768, kMostMmaTokens = 256;
+// limit on tokens is an estimate: the measurements end at 20,000.
+bool MayFuse(const Problem& problem) {
+  constexpr int64_t kMaxSide = 1 << 24, kMostTokens = 32768;
   return problem.depth > 0 && Max(problem.depth, problem.width) <= kMaxSide &&
          problem.m * problem.width <= kMaxSide << 10 && (problem.depth | problem.width) % 16 == 0 &&
-         problem.m <= (IsHopper(gpu) ? kMostHopperTokens : kMostMmaTokens);
+         problem.m <= kMostTokens;
 }
 
-Mainloop TiledMainloop(const FormatCost& cost, int64_t tokens, bool dense, const Gpu& gpu) {
-  if (!IsHopper(gpu)) return Mainloop::kMma;
-  const bool is_few = tokens <= cost.gemv_tokens && IsCompiled(Mainloop::kGemv, 0, cost, dense);
-  return is_few ? Mainloop::kGemv : Mainloop::kWgmma;
-}
+Mainloop TiledMainloop(const Gpu& gpu) { return IsHopper(gpu) ? Mainloop::kWgmma : Mainloop::kMma; }
 
 // The direct mainloop cannot split the depth among blocks, so a long one needs many channels. With
-// more than 8 tokens, each block must also read twice as much of them.
+// more than 8 tokens, each block must also read twice as much of them. A format with levels takes
+// it regardless, so that the rule for when its weights are rounded stays simple.
 bool SuitsDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
   struct Limits {
     int longest_depth, fewest_channels_per_sm;
   };
-  constexpr Limits kUpTo8Tokens{8192, 4}, kUpTo16Tokens{4096, 24};
+  constexpr Limits kUpTo8Tokens{8192, 4}, kUpTo16Tokens{4096, 16};
   const bool is_few = problem.m <= 8;
   const Limits limits = is_few ? kUpTo8Tokens : kUpTo16Tokens;
-  return cost.piece_depth > 0 && !problem.backward && problem.m <= 16 &&
-         (is_few || problem.width >= 32) &&
+  if (cost.step_depth == 0 || problem.m > 16) return false;
+  if (cost.has_levels) return problem.width >= 32;
+  // Sixteen tokens of int4 keep mma.sync busy, so on a large weight wgmma pays for its longer
+  // start.
+  constexpr int64_t kMostWeightsPerSm = 1'200'000;
+  const bool is_large = problem.depth * problem.width > kMostWeightsPerSm * gpu.sm_count;
+  if (!is_few && cost.step_depth > kChunk && is_large && IsHopper(gpu)) return false;
+  return (is_few || problem.width >= 32) && problem.depth <= kFewestDirectWarps * kLongestSum &&
          (problem.depth <= limits.longest_depth ||
           problem.width >= limits.fewest_channels_per_sm * gpu.sm_count);
 }
 
-// If there is more than one wave, the second tile for these tokens makes fewer. Teams then shrink
-// until each warp has eight steps or more.
-Plan PlanDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
-  Plan plan{Mainloop::kDirect, problem.m <= 8 ? 0 : 2};
-  const int64_t steps = CeilDiv(problem.depth, 4 * cost.piece_depth);
-  const auto fits = [&] {
-    const int teams = plan.shape().warps >> plan.team_log2;
-    plan.blocks = CeilDiv(problem.width, 16 * DirectFragments(plan.tile) * teams);
-    return plan.blocks <= gpu.sm_count * plan.shape().blocks_per_sm;
+// A wider tile reads the tokens less often, and a narrower one shares the work more evenly.
+int DirectWidth(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
+  constexpr int kMostChannelsInNarrowTiles = 160;
+  const auto on_an_sm = [&](int width) {
+    return RoundUp(CeilDiv(problem.width, gpu.sm_count), width);
   };
-  plan.team_log2 = std::ilogb(plan.shape().warps);
-  if (!fits()) ++plan.tile, plan.team_log2 = std::ilogb(plan.shape().warps);
-  while (!fits() && plan.team_log2 > 1 && steps < 8 << plan.team_log2) --plan.team_log2;
+  if (cost.has_levels) return on_an_sm(32) > 32 && problem.width >= 64 ? 64 : 32;
+  return problem.m > 8 || on_an_sm(16) > kMostChannelsInNarrowTiles ? 32 : 16;
+}
+
+// Blocks that start early crowd onto the SMs that become free first. So they get as many warps as
+// let each SM hold just its share of them. Where no number does, several waves even things out.
+Plan PlanDirect(const Problem& problem, const FormatCost& cost, int tokens, int width,
+                int64_t matrices, const Gpu& gpu) {
+  constexpr int64_t kMostBlocksPerSm = 32, kPrefetchedWeightsPerSm = 48 << 10;
+  Plan plan{Mainloop::kDirect, 0};
+  while (plan.shape().tokens != tokens || plan.shape().width != width) ++plan.tile;
+  plan.tiles_across = CeilDiv(problem.width, width), plan.tiles_down = 1;
+  plan.blocks = Max(plan.tiles_across, matrices > 1 ? kMostBlocksPerSm * gpu.sm_count : 0);
+
+  const DirectLimits limits = DirectLimitsOf(plan.shape(), cost);
+  const int most = limits.warps, room = most * limits.blocks_per_sm;
+  const int64_t share = Max(CeilDiv(plan.tiles_across * matrices, gpu.sm_count), 1);
+  const int unit = cost.has_levels ? 2 : 1, warps = Min(room / share, most) / unit * unit;
+  const bool is_snug =
+      warps >= kFewestDirectWarps && (share == 1 || room / warps <= share + share / 6);
+  const int64_t steps = RoundUp(CeilDiv(Max(problem.depth, 1), cost.step_depth), unit);
+  const int otherwise = most < 16 || (cost.has_levels && share > 6) ? 4 : 8;
+  plan.warps = Min(is_snug ? warps : otherwise, steps);
+  const int64_t ahead = CeilDiv(kPrefetchedWeightsPerSm * gpu.sm_count, Max(problem.width, 1));
+  plan.prefetched_depth = Min(RoundUp(ahead, kChunk), problem.depth);
   return plan;
 }
 
 // The most terms that one accumulator adds up, or kLongestSum if that is more.
 int64_t LongestSum(const Plan& plan) {
   const bool is_all_split = plan.whole_tiles() == 0;
-  const int64_t steps = is_all_split ? CeilDiv(plan.split_tiles * plan.steps, plan.shares)
-                                     : CeilDiv(plan.steps, plan.cluster);
+  const int64_t steps = is_all_split ? plan.steps_in_share() : CeilDiv(plan.steps, plan.cluster);
   return Max(steps * plan.shape().depth, kLongestSum);
 }
 
@@ -234,11 +166,13 @@ int64_t LongestSum(const Plan& plan) {
 
 Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, const Gpu& gpu) {
   Plan best{Mainloop::kDequantize};
-  if (cublas != Cublas::kCannot && !MayFuse(problem, gpu)) return best;
-  if (SuitsDirect(problem, cost, gpu)) return PlanDirect(problem, cost, gpu);
+  if (cublas != Cublas::kCannot && !MayFuse(problem)) return best;
+  if (SuitsDirect(problem, cost, gpu)) {
+    return PlanDirect(problem, cost, RoundUp(Max(problem.m, 1), 8), DirectWidth(problem, cost, gpu),
+                      1, gpu);
+  }
   const CostModel model(problem, cost, gpu);
-  const Mainloop mainloop = TiledMainloop(cost, problem.m, true, gpu);
-  const bool competes = cublas != Cublas::kCannot && mainloop == Mainloop::kWgmma && problem.m > 64;
+  const bool competes = cublas != Cublas::kCannot && problem.m > 64;
   // Accuracy comes before time. cuBLAS is taken to add a whole sum in one accumulator.
   std::pair<int64_t, double> least{INT64_MAX, 0};
   if (competes)
@@ -247,7 +181,7 @@ Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, co
     const std::pair price{LongestSum(plan), model.Fused(plan)};
     if (price < least) best = plan, least = price;
   };
-  ForEachTile(problem, cost, gpu, mainloop, true, [&](const Plan& tiled) {
+  ForEachTile(problem, cost, gpu, TiledMainloop(gpu), true, [&](const Plan& tiled) {
     ForEachSplit(tiled, consider);
     ForEachCluster(tiled, gpu, consider);
   });
@@ -255,14 +189,18 @@ Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, co
 }
 
 // The groups' sizes are taken to scatter as they would if each token chose its groups at random.
-Plan PlanGrouped(const Problem& problem, const FormatCost& cost, double mean, int64_t most,
-                 bool has_dense_tiles, const Gpu& gpu) {
+// With very few tokens in each, they take the direct mainloop; levels gain from it for longer.
+Plan PlanGrouped(const Problem& problem, const FormatCost& cost, int64_t groups, double mean,
+                 int64_t most, bool has_dense_tiles, const Gpu& gpu) {
+  if (!has_dense_tiles && cost.step_depth > 0 && mean <= (cost.has_levels ? 4 : 1)) {
+    const int64_t busy = std::ceil(groups * -std::expm1(-mean));
+    return PlanDirect(problem, cost, 8, cost.has_levels ? 64 : 32, Max(busy, 2), gpu);
+  }
   Plan best{};
   double fewest = INFINITY;
   const CostModel model(problem, cost, gpu);
-  const int64_t likely = Min(most, std::ceil(mean + 1.5 * std::sqrt(mean)));
-  const Mainloop mainloop = TiledMainloop(cost, has_dense_tiles ? INT32_MAX : likely, false, gpu);
-  ForEachTile(problem, cost, gpu, mainloop, has_dense_tiles, [&](const Plan& plan) {
+  ForEachTile(problem, cost, gpu, TiledMainloop(gpu), has_dense_tiles, [&](const Plan& plan) {
+    if (plan.shape().is_narrow()) return;
     const double each = has_dense_tiles ? model.WholeTile(plan) : model.Slice(plan);
     double cycles = 0;
     for (const double deviations : {-1.5, -0.7, -0.2, 0.2, 0.7, 1.5}) {
@@ -295,9 +233,7 @@ Choice Choose(const Problem& problem, const Plan& plan, const Gpu& gpu) {
   }
   if (plan.mainloop == Mainloop::kDirect) return {kDirectKernels[plan.tile]};
   if (plan.cluster > 1) return {kClusterKernel};
-  const auto& names = plan.mainloop == Mainloop::kMma    ? kMmaKernels
-                      : plan.mainloop == Mainloop::kGemv ? kGemvKernels
-                                                         : kWgmmaKernels;
+  const auto& names = plan.mainloop == Mainloop::kMma ? kMmaKernels : kWgmmaKernels;
   return {names[plan.tile], PartialBytes(plan)};
 }
 

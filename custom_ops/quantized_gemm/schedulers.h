@@ -6,7 +6,6 @@
 // and for the fused mainloops:
 //   kSplits                                   whether its plans may split tiles along the depth
 //   Count(plan)                               the number of work tiles, of which some may be empty
-//   MostWorkTiles(plan)                       an upper bound on that, which the host knows
 //   At(problem, plan, tokens, index)          one of them, for a tile of this many tokens
 #pragma once
 
@@ -43,7 +42,6 @@ struct Dense {
   HOST_DEVICE int Count(const Plan& plan) const {
     return plan.whole_tiles() * plan.cluster + (plan.shares > 0 ? 2 * plan.blocks : 0);
   }
-  int MostWorkTiles(const Plan& plan) const { return Count(plan); }
 
   // Neighbouring tiles share their tokens, so the weight stays in L2 and `in` streams through.
   static HOST_DEVICE WorkTile WholeTile(const Problem& problem, const Plan& plan, int tokens,
@@ -97,11 +95,11 @@ struct Grouped {
     // A capacity is set for the worst case, which seldom comes.
     const double mean = capacity ? capacity / 4.0 : 1.0 * tokens / count;
     Plan plan =
-        PlanGrouped(problem, cost, mean, capacity ? capacity : tokens, has_dense_tiles, gpu);
+        PlanGrouped(problem, cost, count, mean, capacity ? capacity : tokens, has_dense_tiles, gpu);
     const int each = plan.shape().tokens;
     plan.tiles_down =
         capacity ? count * CeilDiv(capacity, each) : tokens / each + Min(count, tokens);
-    plan.blocks = Min(plan.blocks, MostWorkTiles(plan));
+    plan.blocks = Min(plan.blocks, plan.whole_tiles());
     return plan;
   }
 
@@ -117,7 +115,6 @@ struct Grouped {
   }
 
   HOST_DEVICE int Count(const Plan& plan) const { return *tile_count * plan.tiles_across; }
-  int MostWorkTiles(const Plan& plan) const { return plan.whole_tiles(); }
 
   HOST_DEVICE WorkTile At(const Problem&, const Plan& plan, int, unsigned index) const {
     const Tile tile = tiles[index / plan.tiles_across];
@@ -145,7 +142,6 @@ struct DenseOrGrouped : Grouped {
   HOST_DEVICE int Count(const Plan& plan) const {
     return groups ? Grouped::Count(plan) : Dense{}.Count(plan);
   }
-  int MostWorkTiles(const Plan& plan) const { return Dense{}.MostWorkTiles(plan); }
 
   HOST_DEVICE WorkTile At(const Problem& problem, const Plan& plan, int tokens,
                           unsigned index) const {

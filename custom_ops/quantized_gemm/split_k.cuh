@@ -25,7 +25,8 @@ __global__ void __launch_bounds__(kReduceWarps* kWarp, 8)
   const unsigned first = plan.ShareOf(split * plan.steps);
   const unsigned count = plan.ShareOf((split + 1) * plan.steps - 1) + 1 - first;
   WorkTile work = Dense::WholeTile(problem, plan, tokens, plan.whole_tiles() + split);
-  work.token += 8 * octet;
+  const int first_row = work.across * kTileWidth + 16 * fragment;
+  work.token += 8 * octet, work.across = 0;  // `Tile` has another width.
   partials += PartialIndex(first + split, tokens, fragment, octet);
   WaitForPreviousKernel();
   // A tile that lies within one share has been stored already.
@@ -36,7 +37,7 @@ __global__ void __launch_bounds__(kReduceWarps* kWarp, 8)
     float4 parts[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (part + i < count && Tile::IsInside(problem, work, 16 * fragment)) {
+      if (part + i < count && Tile::IsInside(problem, work, first_row)) {
         parts[i] = partials[(part + i) * (tokens * kTileWidth / 4)];
       }
     }
@@ -45,7 +46,7 @@ __global__ void __launch_bounds__(kReduceWarps* kWarp, 8)
       acc[0] += sums.x, acc[1] += sums.y, acc[2] += sums.z, acc[3] += sums.w;
     }
   }
-  StoreResults<Tile>(acc, problem, epilogue, work, 16 * fragment);
+  StoreResults<Tile>(acc, problem, epilogue, work, first_row);
 }
 
 template <typename Epilogue>

@@ -111,6 +111,30 @@ DEVICE void StorePartials(const typename Tile::Accumulators& acc, const WorkTile
   }
 }
 
+// Adds the sums of a narrow tile's second part to its first's, and returns whether this warp now
+// has them. They pass through the ring of stages, which no copy may be filling.
+template <typename Tile, int kCount>
+DEVICE bool SumOverParts(float (&acc)[kCount], void* stages) {
+  if constexpr (Tile::kParts > 1) {
+    constexpr int kThreads = Tile::kWarps * kWarp;
+    auto* sums = static_cast<Vector<float, 4>*>(stages) + threadIdx.x % (kThreads / 2);
+    SyncNamed(1, kThreads);  // No warp reads the ring any more.
+#pragma unroll
+    for (int i = 0; i < kCount / 4 && Tile::Part() == 1; ++i) {
+      sums[i * kThreads / 2] = {acc[4 * i], acc[4 * i + 1], acc[4 * i + 2], acc[4 * i + 3]};
+    }
+    SyncNamed(1, kThreads);
+    if (Tile::Part() == 1) return false;
+#pragma unroll
+    for (int i = 0; i < kCount / 4; ++i) {
+      const auto other = sums[i * kThreads / 2];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) acc[4 * i + j] += other[j];
+    }
+  }
+  return true;
+}
+
 // The update that a work tile must add to its sums. Of a split tile's parts, the first adds it.
 template <typename Kernel>
 DEVICE LowRank UpdateOf(const Kernel& kernel, const WorkTile& work) {

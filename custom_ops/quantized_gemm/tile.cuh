@@ -5,8 +5,8 @@
 // from registers and so can be dequantized there. The tokens are the side that may be as short
 // as 8.
 //
-// A tile's 128 rows of A are eight fragments of 16 rows. Within a 16 x 16 fragment, lane l holds
-// four registers of two values each, where row = l / 4 and pair = l % 4:
+// A tile's rows of A, 128 in most tiles, are fragments of 16 rows. Within a 16 x 16 fragment, lane
+// l holds four registers of two values each, where row = l / 4 and pair = l % 4:
 //
 //                        depth 2 * pair, + 1     depth 8 + 2 * pair, + 1
 //     half 0: row               a[0]                      a[2]
@@ -46,20 +46,19 @@ struct Lane {
 // An epilogue that takes two sums needs both in one lane. Its tile therefore has two sections: 64
 // channels from the first half of the width, and the same 64 from the second. Half 0 of each
 // fragment then lies in the first section, and half 1 in the second.
-template <typename T_, bool kBackward_, int kSections_, Mainloop kMainloop_, int kIndex,
-          bool kLevels_ = false>
+template <typename T_, bool kBackward_, int kSections_, Mainloop kMainloop_, int kIndex>
 struct Tile {
   using T = T_;
   static constexpr bool kBackward = kBackward_;
-  static constexpr bool kLevels = kLevels_;  // See mainloop_gemv.cuh.
   static constexpr Mainloop kMainloop = kMainloop_;
   static constexpr TileShape kShape = ShapeOf(kMainloop, kIndex);
   static constexpr int kSections = kSections_, kTokens = kShape.tokens, kDepth = kShape.depth,
                        kWarps = kShape.warps, kBlocksPerSm = kShape.blocks_per_sm;
-  static constexpr int kSectionWidth = kTileWidth / kSections;
+  static constexpr int kWidth = kShape.width, kSectionWidth = kWidth / kSections;
+  static constexpr int kParts = kTileWidth / kWidth;  // Of each step, for as many sets of warps.
   static constexpr int kChunks = kDepth / kChunk;
   // In a stage, each section holds kGroups chunks of K by kChannels of W.
-  static constexpr int kGroups = (kBackward ? kTileWidth : kDepth) / kChunk;
+  static constexpr int kGroups = (kBackward ? kWidth : kDepth) / kChunk;
   static constexpr int kChannels = kBackward ? kDepth : kSectionWidth;
   static_assert(kSections == 1 || (kSections == 2 && !kBackward));
 
@@ -72,10 +71,23 @@ struct Tile {
                      : Origin{work.matrix, along_depth, work.first_channel + along_width};
   }
 
+  // Which part of each step this warp takes, and its place among the warps that do.
+  static DEVICE unsigned Part() {
+    return kParts > 1 ? Uniform(threadIdx.x / (kWarps / kParts * kWarp)) : 0;
+  }
+  static DEVICE unsigned WarpInPart() {
+    return (kParts > 1 ? threadIdx.x % (kWarps / kParts * kWarp) : threadIdx.x) / kWarp;
+  }
+
   // The section that holds one half of a fragment, and where that half starts in the section.
   static HOST_DEVICE constexpr unsigned SectionOf(unsigned half) { return half % kSections; }
   static HOST_DEVICE constexpr unsigned OffsetOf(unsigned first_row, unsigned half) {
     return kSections == 1 ? first_row + 8 * half : first_row / 2;
+  }
+
+  // Where the octet-th half of the tile's fragments starts, in a weight of n channels.
+  static DEVICE unsigned ChannelOf(unsigned octet, unsigned n) {
+    return OffsetOf(octet / 2 * 16, octet % 2) + SectionOf(octet) * (n / 2);
   }
 
   // The first column of `out` that a fragment gives, and whether there is such a column.
@@ -89,6 +101,16 @@ struct Tile {
 
 template <typename Kernel, typename Tile>
 using DecoderOf = typename Kernel::Format::template Decoder<Tile>;
+
+// Calls `body(work)` for each of this block's work tiles.
+template <typename Tile, typename Kernel, typename Body>
+DEVICE void ForEachWorkTile(const Kernel& kernel, const Plan& plan, Body body) {
+  for (int index = blockIdx.x, count = kernel.scheduler.Count(plan); index < count;
+       index += gridDim.x) {
+    const WorkTile work = kernel.scheduler.At(kernel, plan, Tile::kTokens, index);
+    if (work.first_step < work.end_step) body(work);
+  }
+}
 
 // One step's operands in shared memory.
 template <typename Kernel, typename Tile>

@@ -1,4 +1,4 @@
-// What the wgmma and gemv mainloops share: persistent thread blocks, in which one producer thread
+// The producer's side of the wgmma mainloop. Thread blocks are persistent, and one thread of each
 // fills a ring of stages with TMA. It runs ahead of the consumer warps, from one work tile into the
 // next.
 //
@@ -6,8 +6,6 @@
 // sets up its barriers until that one has finished. Its blocks fill the SMs, so they come too late
 // to gain from a prefetch.
 #pragma once
-
-#include <iterator>
 
 #include "common/cluster_sum.cuh"
 #include "common/launch.cuh"
@@ -17,30 +15,21 @@
 
 namespace paddle_ext::quantized_gemm {
 
+inline constexpr unsigned kWeightMaps = 5;
+
 // One tensor map for each box of the weight, in the order of ForEachBox, one for the tokens, and
 // one for the left factor of an update.
 struct TensorMaps {
-  CUtensorMap weight[5], in, left;
+  CUtensorMap weight[kWeightMaps], in, left;
   unsigned count = 0;  // Of `weight`.
   unsigned has_left = 0;
 };
 
-// Calls `body(work)` for each of this block's work tiles.
-template <typename Tile, typename Kernel, typename Body>
-DEVICE void ForEachWorkTile(const Kernel& kernel, const Plan& plan, Body body) {
-  for (int index = blockIdx.x, count = kernel.scheduler.Count(plan); index < count;
-       index += gridDim.x) {
-    const WorkTile work = kernel.scheduler.At(kernel, plan, Tile::kTokens, index);
-    if (work.first_step < work.end_step) body(work);
-  }
-}
-
-// kOtherBytes is the shared memory that the consumers need besides.
-template <typename Kernel, typename Tile, int kOtherBytes = 0>
+template <typename Kernel, typename Tile>
 struct Ring {
   using Stage = quantized_gemm::Stage<Kernel, Tile>;
   static constexpr int kBytes = Min(222 * 1024, 225 * 1024 / Tile::kBlocksPerSm);
-  static constexpr int kStages = Min(8, (kBytes - 1024 - kOtherBytes) / sizeof(Stage));
+  static constexpr int kStages = Min(8, (kBytes - 1024) / sizeof(Stage));
   using Position = RingPosition<kStages>;
 
   Stage stages[kStages];
@@ -87,15 +76,13 @@ struct Ring {
           CopyBox(&box, maps.in, corner.byte / 2, corner.row, barrier);
         });
       }
-      if constexpr (Tile::kMainloop == Mainloop::kWgmma) {  // Each 64 ranks of the update take the
-                                                            // tokens' place in a stage.
+      // Each 64 ranks of the update take the tokens' place in a stage.
 #pragma unroll 1
-        for (int first = 0; first < UpdateOf(kernel, work).rank; first += kChunk, at.Advance()) {
-          empty[at.stage].Wait(at.parity ^ 1);
-          auto& box = stages[at.stage].in[0];
-          full[at.stage].ArriveAndExpect(sizeof(box.bytes));
-          CopyBox(&box, maps.left, first, work.token, &full[at.stage]);
-        }
+      for (int first = 0; first < UpdateOf(kernel, work).rank; first += kChunk, at.Advance()) {
+        empty[at.stage].Wait(at.parity ^ 1);
+        auto& box = stages[at.stage].in[0];
+        full[at.stage].ArriveAndExpect(sizeof(box.bytes));
+        CopyBox(&box, maps.left, first, work.token, &full[at.stage]);
       }
     });
     LetNextKernelStart();
@@ -109,34 +96,10 @@ struct Ring {
           !SumOverCluster<kTileFragments, kLargestCluster>(acc, plan.cluster, stages))
         return;
     }
-    Store<Tile>(acc, kernel, work, threadIdx.x / kWarp * 16, partials);
+    if (SumOverParts<Tile>(acc, stages))
+      Store<Tile>(acc, kernel, work, 16 * Tile::WarpInPart(), partials);
   }
 };
-
-// A Consumer has its `ring`, kThreads, kMovesRegisters, and Run(kernel, plan, partials).
-template <typename Consumer, typename Kernel, typename Tile>
-__global__ void __launch_bounds__(Consumer::kThreads, Tile::kBlocksPerSm)
-    TmaMainloop(const __grid_constant__ TensorMaps maps, const __grid_constant__ Kernel kernel,
-                const __grid_constant__ Plan plan, float4* partials) {
-#ifdef __CUDA_ARCH_FEAT_SM90_ALL
-  constexpr int kConsumers = Tile::kWarps * kWarp;
-  extern __shared__ __align__(1024) uint8_t shared[];
-  // Hidden from the compiler, which would otherwise derive this address anew in each iteration.
-  const uint32_t address = Uniform(SharedAddress(shared));
-  Consumer& consumer = *static_cast<Consumer*>(__cvta_shared_to_generic(address));
-  consumer.ring.Init(maps);
-  if (Uniform(threadIdx.x) >= kConsumers) {
-    if constexpr (Consumer::kMovesRegisters) GiveUpRegisters<40>();
-    if (threadIdx.x == kConsumers) consumer.ring.Produce(maps, kernel, plan);
-  } else {
-    if constexpr (Consumer::kMovesRegisters) TakeRegisters<232>();
-    WaitForPreviousKernel();
-    consumer.Run(kernel, plan, partials);
-  }
-#else
-  __trap();
-#endif
-}
 
 // Makes the tensor map of each box that is passed to it, from `first` on.
 struct MapMaker {
@@ -157,16 +120,13 @@ struct MapMaker {
   }
 };
 
-template <template <typename, typename> class Consumer, typename Tile, typename Kernel>
-Status LaunchTmaMainloop(const Kernel& kernel, const Plan& plan, const Queue& queue) {
-  using Block = Consumer<Kernel, Tile>;
+template <typename Tile, typename Kernel>
+Status MakeMaps(const Kernel& kernel, TensorMaps& maps) {
   static Stage<Kernel, Tile> shapes;  // Only the types of its boxes matter.
   const WorkTile work{0, 0, static_cast<int>(kernel.m)};
-  TensorMaps maps;
   Status made;
   unsigned token_boxes = 0;  // They all have one shape, and share the first's map.
-  shapes.ForEachWeightBox(kernel, work, 0,
-                          MapMaker{maps.weight, std::size(maps.weight), maps.count, made});
+  shapes.ForEachWeightBox(kernel, work, 0, MapMaker{maps.weight, kWeightMaps, maps.count, made});
   shapes.ForEachTokenBox(kernel, work, 0, MapMaker{&maps.in, 1, token_boxes, made});
   if constexpr (kHasUpdate<typename Kernel::Epilogue>) {
     if (const LowRank& update = kernel.epilogue.update; update.rank > 0) {
@@ -175,10 +135,8 @@ Status LaunchTmaMainloop(const Kernel& kernel, const Plan& plan, const Queue& qu
     }
   }
   RETURN_IF_ERROR(made);
-  if (maps.count > std::size(maps.weight)) return {"a stage has too many boxes"};
-  const Grid grid{plan.blocks, Block::kThreads, sizeof(Block), plan.cluster, Start::kEarly};
-  return LaunchKernel(TmaMainloop<Block, Kernel, Tile>, grid, queue, maps, kernel, plan,
-                      static_cast<float4*>(queue.workspace));
+  if (maps.count > kWeightMaps) return {"a stage has too many boxes"};
+  return {};
 }
 
 }  // namespace paddle_ext::quantized_gemm

@@ -17,7 +17,8 @@ struct Format : PackedWeight {
 
   static constexpr FormatCost Cost(bool backward) {
     const int cycles = kBits == 4 ? (backward ? 68 : 63) : (backward ? 80 : 94);
-    return {kBits + 2, cycles, backward ? 0 : 8, Layout<kBits>::kPieceDepth};
+    return {kBits + 1, kBits == 4 ? 4.5f : 7.5f, cycles, 4 * Layout<kBits>::kPieceDepth, false,
+            true};
   }
 
   quantized_gemm::WeightSizes sizes() const { return {k, n}; }
@@ -28,7 +29,7 @@ struct Format : PackedWeight {
 
   template <typename Tile, bool kZeroPoints = false>
   class Decoder;
-  template <typename T, bool kZeroPoints = false>
+  template <typename Tile, bool kZeroPoints = false>
   class Reader;
 };
 
@@ -38,8 +39,8 @@ template <int kBits>
 struct Asymmetric : Format<kBits> {
   template <typename Tile>
   using Decoder = typename Format<kBits>::template Decoder<Tile, true>;
-  template <typename T>
-  using Reader = typename Format<kBits>::template Reader<T, true>;
+  template <typename Tile>
+  using Reader = typename Format<kBits>::template Reader<Tile, true>;
 };
 
 using Int8 = Format<8>;

@@ -7,13 +7,13 @@
 
 namespace paddle_ext::wintx {
 
-// float((bits >> shift) % 2^kBits - 2^(kBits - 1)), with no conversion instruction: the field is
-// masked in place into the mantissa of a float in which the field's lowest bit is worth 1.
+// float((bits >> shift) % 2^kBits - less), with no conversion instruction: the field is masked in
+// place into the mantissa of a float in which the field's lowest bit is worth 1.
 template <int kBits>
-HOST_DEVICE float SignedField(uint32_t bits, int shift) {
+HOST_DEVICE float Field(uint32_t bits, int shift, int less = 0) {
   const uint32_t base = (127u + 23 - shift) << 23;
   const float biased = BitCast<float>((bits & ((1u << kBits) - 1) << shift) | base);
-  return biased - (BitCast<float>(base) + (1 << (kBits - 1)));
+  return biased - (BitCast<float>(base) + less);
 }
 
 namespace int2_format {
@@ -31,7 +31,7 @@ HOST_DEVICE uint32_t Code(uint8_t byte, float code_scale, float code_zp) {
 }
 
 // A code holds four rows, in overlapping 6-bit windows.
-HOST_DEVICE float Level(uint32_t code, int row) { return SignedField<6>(code, 9 - 3 * row); }
+HOST_DEVICE float Level(uint32_t code, int row) { return Field<6>(code, 9 - 3 * row, 32); }
 
 HOST_DEVICE int LocalScale(uint8_t byte, int64_t nibble) {
   return byte >> (nibble % 2 == 0 ? 4 : 0) & 15;
@@ -45,7 +45,7 @@ inline constexpr int kRowsPerWord = 7, kScaleWord = 9;
 
 // A word holds seven rows in overlapping 3-bit windows, at bits 13, 11, 9, 6, 4, 2 and 0.
 HOST_DEVICE constexpr int Shift(int row) { return (row < 3 ? 13 : 12) - 2 * row; }
-HOST_DEVICE float Level(uint16_t word, int row) { return SignedField<3>(word, Shift(row)); }
+HOST_DEVICE float Level(uint16_t word, int row) { return Field<3>(word, Shift(row), 4); }
 
 // The last word of a group holds row 63, and the scale below it.
 HOST_DEVICE int LocalScale(uint16_t word) { return word & 0x1fff; }

@@ -5,6 +5,7 @@
 // lanes. So each lane expands two bytes into codes, and shuffles fetch the codes that it needs.
 #include "quantized_gemm/launch.cuh"
 #include "wintx/int2_channels.cuh"
+#include "wintx/int2_reader.cuh"
 
 namespace paddle_ext::wintx {
 
@@ -83,85 +84,6 @@ class Int2Forward {
   uint32_t bytes_[4];
   uint32_t supers_, locals_;  // With a half for each of the lane's two rows, as in steps_.
   Steps<T> steps_;
-};
-
-// For few tokens (quantized_gemm/mainloop_gemv.cuh), which are reordered instead of the weights. In
-// each slice, lane (row, pair) takes all four weights of one byte of each of its two channels.
-template <typename Tile>
-class Int2Levels {
-  using T = typename Tile::T;
-  static_assert(Tile::kSections == 1);
-
-  // The lane's bytes are in four adjacent packed rows. Lanes 2 and 3 of each four start with the
-  // third, so that a warp's reads fall on different banks.
-  static DEVICE unsigned PackedRow(int slice) {
-    return 4 * Lane::pair() + (slice ^ (Lane::pair() & 2));
-  }
-
- public:
-  using Packed = Codes<Tile>;
-
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin, copy);
-  }
-
-  static constexpr int kOffset = 64 + 32;
-
-  template <typename Box>
-  static DEVICE void LoadTokens(const Box& in, int octet, uint32_t (&b)[8]) {
-    const unsigned token = 8 * octet + Lane::row();
-#pragma unroll
-    for (int slice = 0; slice < 4; slice += 2) {
-      const uint4 eight = in.template Read<uint4>(PackedRow(slice) / 2, token);
-      memcpy(b + 2 * slice, &eight, sizeof(eight));
-    }
-  }
-
-  DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
-    first_row_ = first_row;
-    const int first = Min(origin.channel + first_row, weight.columns - 16) + Lane::row();
-    const T* super = static_cast<const T*>(weight.super_scale) + first;
-    supers_ = super[0].bits | uint32_t{super[8].bits} << 16;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      books_[half] = {weight.code_scale[first + 8 * half], weight.code_zp[first + 8 * half]};
-    }
-  }
-
-  DEVICE void Load(const WintxWeight&, const Origin&, const Packed& packed, int chunk) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const unsigned own = 8 * half + Lane::row();
-#pragma unroll
-      for (int slice = 0; slice < 4; ++slice) {
-        bytes_[slice][half] =
-            packed.bytes.At(PackedRow(slice), first_row_)[chunk * 16 * Tile::kChannels + own];
-      }
-      const int local = LocalScale(packed.local.At(chunk / 2, first_row_)[own], chunk);
-      scales_[half] = local * WidenFromPair<T>(supers_, half);
-    }
-  }
-
-  DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      // The upper half is shifted so that its rows 1 and 3 lie where the lower has rows 0 and 2.
-      const uint32_t code = books_[half].CodeOf(bytes_[slice][half]);
-      const uint32_t rows = __byte_perm(code, code << 3, 0x5410);
-      a[half] = Pairs<T>::template OffsetField<6>(rows, 9);
-      a[half + 2] = Pairs<T>::template OffsetField<6>(rows, 3);
-    }
-  }
-
-  DEVICE float Scale(int half) const { return scales_[half]; }
-
- private:
-  unsigned first_row_;
-  Codebook books_[2];
-  uint32_t supers_, bytes_[4][2];
-  float scales_[2];
 };
 
 // Lane (row, pair) expands packed row row / 2, at channel 4 * pair + 2 * (row % 2) and the next.

@@ -5,15 +5,12 @@
 // repeats, so every 16-bit half of a fragment's registers gets the word of its own weight. A step
 // has up to 24 significant bits, so each weight is then computed in fp32.
 #include "quantized_gemm/launch.cuh"
-#include "wintx/decode.h"
-#include "wintx/wintx.h"
+#include "wintx/int25_reader.cuh"
 
 namespace paddle_ext::wintx {
 
 using namespace quantized_gemm;
 using namespace int25_format;
-
-constexpr int kWords = PackedRowsPerGroup(WintxFormat::kInt25);
 
 // The rotation that takes the window of row k, in a register's `half`, to the top of a mantissa.
 DEVICE unsigned Rotation(unsigned k, int half) { return 20 - 16 * half - Shift(k % kRowsPerWord); }
@@ -96,96 +93,6 @@ class Int25Forward {
   unsigned first_row_, rotations_[kRowsPerWord][2];
   float supers_[2], steps_[2];
   uint32_t words_[4][4];
-};
-
-// For few tokens (quantized_gemm/mainloop_gemv.cuh), which are reordered instead of the weights.
-// Lane (row, pair) holds words 2 * pair and 2 * pair + 1 of a channel in one register, so a mask
-// gives it the same window of both. That makes seven pairs. Its eighth is rows 56 + 2 * pair and
-// the next, from the last two words.
-template <typename Tile>
-class Int25Levels {
-  using T = typename Tile::T;
-  using P = Pairs<T>;
-  static_assert(Tile::kSections == 1);
-
-  // The levels of the windows at bit `shift`, which is at most 4, of each half. Masked into the
-  // mantissa of 1024 or 128, a window is worth 2^shift of itself, and one exact FMA undoes that.
-  static DEVICE uint32_t Levels(uint32_t words, int shift) {
-    const uint32_t lower = BothHalves(shift << P::kMantissa), surplus = P::kIntegers - lower;
-    return P::Fma(MaskAndFlip(words, BothHalves(7 << shift), P::kIntegers), P::kOne - lower,
-                  P::kSign | (surplus + BothHalves(4 << shift)));
-  }
-
- public:
-  using Packed = Words<Tile>;
-
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin.k, origin.channel, copy);
-  }
-
-  static constexpr int kOffset = 0;
-
-  template <typename Box>
-  static DEVICE void LoadTokens(const Box& in, int octet, uint32_t (&b)[8]) {
-    const unsigned token = 8 * octet + Lane::row();
-    uint32_t pairs[kRowsPerWord];
-#pragma unroll
-    for (int i = 0; i < kRowsPerWord; ++i) {
-      pairs[i] = in.template Read<uint32_t>(kRowsPerWord * Lane::pair() + i, token);
-    }
-#pragma unroll
-    for (int row = 0; row < kRowsPerWord; ++row) {  // Values `row` and 7 + row of those 14.
-      b[row] =
-          __byte_perm(pairs[row / 2], pairs[(kRowsPerWord + row) / 2], row % 2 ? 0x5432 : 0x7610);
-    }
-    b[kRowsPerWord] = in.template Read<uint32_t>(4 * kRowsPerWord + Lane::pair(), token);
-  }
-
-  DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
-    first_row_ = first_row;
-    const T* super = static_cast<const T*>(weight.super_scale) +
-                     Min(origin.channel + first_row, weight.columns - 16) + Lane::row();
-    supers_[0] = Widen(super[0]), supers_[1] = Widen(super[8]);
-  }
-
-  // Matrices 0 and 1 are words 0 to 7 of each half's channels. Matrices 2 and 3 have word 8 in all
-  // their rows but the last, which has word 9.
-  DEVICE void Load(const WintxWeight&, const Origin&, const Packed& packed, int chunk) {
-    const auto& box = packed.at[first_row_ / 64];
-    const unsigned lane = Lane::index(), first = first_row_ % 64;
-    const unsigned word = lane < 16 ? lane % 8 : 8 + lane % 8 / 7;
-    LoadMatrices<true>(words_, box.Address(kWords * chunk + word, 2 * first + lane / 8 % 2 * 16));
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const uint32_t last = __shfl_sync(~0u, words_[2 + half], lane | 3) >> 16;
-      scales_[half] = LocalScale(last) * supers_[half];
-    }
-  }
-
-  DEVICE void Decode(int slice, uint32_t (&a)[4]) const {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int half = i % 2, row = 2 * slice + i / 2;
-      if (row < kRowsPerWord) {
-        const int coarse = row < 3 ? 9 : row == 3 ? 6 : 0;
-        a[i] = Levels(words_[half] >> coarse, Shift(row) - coarse);
-      } else {
-        const uint32_t words = words_[2 + half], low = 2 * Lane::pair();
-        const uint32_t first = words >> Shift(low),
-                       second = words >> Shift((low + 1) % kRowsPerWord);
-        a[i] = Levels(__byte_perm(first, second, 0x7610), 0);
-      }
-    }
-  }
-
-  DEVICE float Scale(int half) const { return scales_[half]; }
-
- private:
-  unsigned first_row_;
-  uint32_t words_[4];
-  float supers_[2], scales_[2];
 };
 
 // Lane l makes the steps of channels 2l and 2l + 1 of the chunk, and hands them round.

@@ -88,36 +88,38 @@ class Int2Forward;
 template <typename Tile>
 class Int2Backward;
 template <typename Tile>
-class Int2Levels;
+class Int2Reader;
 template <typename Tile>
 class Int25Forward;
 template <typename Tile>
 class Int25Backward;
 template <typename Tile>
-class Int25Levels;
+class Int25Reader;
 template <typename Tile>
 class InterleavedForward;
 template <typename Tile>
 class InterleavedBackward;
+template <typename Tile>
+class InterleavedReader;
 
 struct Int2 : PlainLayout {
   static constexpr FormatCost Cost(bool backward) {
-    return backward ? FormatCost{4, 168} : FormatCost{3, 121, 8};
+    return backward ? FormatCost{4, 3, 168} : FormatCost{3, 2.25f, 121, kWintxGroup, true};
   }
 
   template <typename Tile>
-  using Decoder =
-      std::conditional_t<Tile::kBackward, Int2Backward<Tile>,
-                         std::conditional_t<Tile::kLevels, Int2Levels<Tile>, Int2Forward<Tile>>>;
+  using Decoder = std::conditional_t<Tile::kBackward, Int2Backward<Tile>, Int2Forward<Tile>>;
+  template <typename Tile>
+  using Reader = Int2Reader<Tile>;
 };
 
 struct Int25 : PlainLayout {
-  static constexpr FormatCost Cost(bool backward) { return {4, 130, backward ? 0 : 16}; }
+  static constexpr FormatCost Cost(bool) { return {4, 3, 130, kWintxGroup, true}; }
 
   template <typename Tile>
-  using Decoder =
-      std::conditional_t<Tile::kBackward, Int25Backward<Tile>,
-                         std::conditional_t<Tile::kLevels, Int25Levels<Tile>, Int25Forward<Tile>>>;
+  using Decoder = std::conditional_t<Tile::kBackward, Int25Backward<Tile>, Int25Forward<Tile>>;
+  template <typename Tile>
+  using Reader = Int25Reader<Tile>;
 };
 
 // A stack of int2 matrices as FastDeploy holds its experts, with interleaved bytes and shuffled
@@ -131,6 +133,8 @@ struct InterleavedInt2 : WintxWeight {
   template <typename Tile>
   using Decoder =
       std::conditional_t<Tile::kBackward, InterleavedBackward<Tile>, InterleavedForward<Tile>>;
+  template <typename Tile>
+  using Reader = InterleavedReader<Tile>;
 };
 
 }  // namespace paddle_ext::wintx

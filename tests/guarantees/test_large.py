@@ -152,7 +152,8 @@ class TestLargeCases(LargeTest):
             reached |= {name for call in calls for name in call.kernels(H100._replace(arch=arch))}
         # The first is only chosen for at most 2^30 elements. The others are for few blocks, or
         # for other GPUs or dtypes, and share their addressing with kernels that are reached.
-        alike = r"bias epilogue|16 channels|16 warps|in a cluster|one pass, \d|64 x \d+(, fp64)?$"
+        alike = r"bias epilogue|16 wide|(wgmma|sync).* wide|in a cluster"
+        alike += r"|one pass, \d|64 x \d+(, fp64)?$"
         # The first has a value for each row, and the second a test of its own.
         alike += "|sum of the losses|masked update"
         alike += "|search scales|round with feedback"  # Their CPU code, with 64-bit indices.

@@ -7,6 +7,7 @@ from support.experts import assert_near, assert_right_gradients
 from paddle_ext import ops
 from paddle_ext.check import reference, samples
 from paddle_ext.check.arrays import error_in_tolerances, to_array
+from paddle_ext.check.families.base import rounds_int2_experts
 
 
 def ffn(x, counts, w1, w2, bias, s1, s2, local1, scale1, zp1, local2, scale2, zp2):
@@ -32,7 +33,11 @@ class TestExperts(OpTest):
         return samples.expert_arguments(*self.stacks, self.bias)
 
     def assert_experts(self, out, x, starts, sizes):
-        up_gate, down = (reference.unshuffle(reference.unzip(*stack)) for stack in self.stacks)
+        rounded = rounds_int2_experts(out.shape[-2], len(sizes), len(out.shape) == 3)
+        up_gate, down = (
+            reference.unshuffle(reference.dequantize("weight_only_int2", stack, rounded))
+            for stack in self.stacks
+        )
         exact, slack = np.zeros((2, *x.shape))
         for e, (start, size) in enumerate(zip(starts, sizes, strict=True)):
             rows, bias = slice(start, start + size), None if self.bias is None else self.bias[e]
@@ -44,7 +49,7 @@ class TestExperts(OpTest):
 
     def test_every_tile_with_idle_experts_and_spare_rows(self):
         counts = [[1], [0, 3, 0, 1], [5, 0, 17, 16], [30, 15, 33], [40, 65, 0, 64], [129, 70, 90]]
-        counts += [[177, 100, 130], [257, 200, 0, 400], [1, 0] * 40]
+        counts += [[177, 100, 130], [257, 200, 0, 400], [1, 0] * 40, [19, 0, 0, 1, 0, 0]]
         shapes = itertools.cycle([(64, 64), (192, 320), (448, 128), (256, 192)])
         for sizes, dtype in itertools.product(counts, HALVES):
             with self.subTest(sizes=sizes, dtype=dtype):

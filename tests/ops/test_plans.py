@@ -96,19 +96,36 @@ def weight_only(m, gpu=H100, bits=8, n=4096):
 
 
 def test_weight_only_products_are_fused_until_the_crossover():
-    for gpu, last, fused in [(H100, 32768, "wgmma"), (A100, 256, "mma.sync")]:
+    for gpu, last, fused in [(H100, 32768, "wgmma"), (A100, 512, "mma.sync")]:
         assert (
             weight_only(1, gpu, 4, 2048)
             == weight_only(8, gpu, 8, 2048)
-            == "fused, direct, 16 channels"
+            == "fused, direct, 8 tokens, 16 wide"
         )
-        assert weight_only(16, gpu, 4, 2048) == "fused, direct, 16 tokens, 16 warps"
+        assert weight_only(16, gpu, 4, 2048) == "fused, direct, 16 tokens, 32 wide"
         assert weight_only(17, gpu, 4).startswith(f"fused, {fused}")
         assert weight_only(last, gpu, 4).startswith(f"fused, {fused}")
-        assert weight_only(last + 1, gpu, 4) == "dequantize, cuBLASLt"
-    assert weight_only(1, n=28672) == "fused, direct, 32 channels"
+        assert weight_only(32769, gpu, 4) == "dequantize, cuBLASLt"
+    assert weight_only(8, bits=4, n=28672) == "fused, direct, 8 tokens, 32 wide"
+    assert weight_only(16, bits=4, n=57344) == "fused, wgmma, 16 tokens"
     assert weight_only(20000, bits=4, n=11008) == "fused, wgmma, 256 tokens"
     assert weight_only(17, Gpu(120, 170, 99 * 1024)).startswith("fused, mma.sync")
+
+
+def crossover(gpu):
+    return next(m for m in range(128, 1 << 16, 128) if "cuBLAS" in weight_only(m, gpu, 4))
+
+
+def test_the_crossover_follows_a_gpus_rates():
+    """Slower memory makes panels cost more, and slower tensor cores make every row do so."""
+    assert 256 < crossover(A100) < crossover(A100._replace(bytes_per_cycle=6))
+    assert crossover(A100._replace(fmas_per_cycle=256)) < crossover(A100)
+    with pytest.raises(ValueError, match="gpu has the rates 0 and 1024; both must be positive"):
+        weight_only(1, A100._replace(bytes_per_cycle=0))
+
+
+def test_a_small_product_takes_a_narrow_tile():
+    assert weight_only(64, n=1024 * 8).endswith("64 tokens, 64 wide")
 
 
 @pytest.mark.parametrize("m", [300, 3000, 20000])
@@ -125,7 +142,7 @@ def test_2_bit_products_are_fused_until_the_crossover_in_a_bounded_workspace():
         tensors |= {"super_scale": ([n], "float16"), "quant_method": "weight_only_int2.5"}
         return kernel_for("wintx_linear", gpu=H100, **tensors)
 
-    assert kernel(16, 8192, 7168).name == "fused, gemv, 16 tokens"
+    assert kernel(16, 8192, 7168).name == "fused, direct, 16 tokens, 64 wide"
     assert kernel(1024, 8192, 7168).name.startswith("fused, wgmma")
     assert kernel(20000, 8192, 7168).name == kernel(1, 64, 8).name == "dequantize, cuBLASLt"
     for m in (1, 100, 1500, 2048, 100_000):

@@ -50,13 +50,14 @@ def kernels(rows, k, n):
 
 
 class TestEveryTile(WeightOnlyTest):
-    ROWS = (15, 31, 50, 90, 120, 140, 156, 190, 220, 250)
+    ROWS = (15, 31, 50, 90, 120, 140, 156, 170, 190, 200, 220, 250)
     SIZES = ((ROWS, 448, 16784), (ROWS, 16832, 464), (ROWS, 2112, 2064), (ROWS, 3136, 1040))
+    SIZES += (((90,), 704, 4240), ((190,), 512, 16784), ((120,), 4160, 6208), ((120,), 6208, 4160))
 
     def test_the_sizes_reach_every_tile(self):
         reached = {kernel for size in self.SIZES for kernel in kernels(*size)}
         tiles = [name for name in native().kernel_names() if name.startswith("fused, wgmma")]
-        self.assertEqual(len(tiles), 11)
+        self.assertEqual(len(tiles), 16)
         self.assertEqual(set(itertools.product(["forward", "backward"], tiles)) - reached, set())
 
 
@@ -79,6 +80,14 @@ class TestEveryTileOnGpu(WeightOnlyTest):
 
     def test_a_weight_of_few_tiles(self):
         self.in_every_format(3)
+
+    def test_the_tiles_that_those_miss(self):
+        self.in_every_format(4)
+        self.in_every_format(5)
+
+    def test_a_cluster(self):
+        self.compare(*TestEveryTile.SIZES[6], "bfloat16", 4, 128)
+        self.compare(*TestEveryTile.SIZES[7], "float16", 4, 32)
 
     def test_many_rows(self):
         self.compare([2040, 4100], 2112, 2192, "bfloat16", 4, 128)  # Several deep parts to a block.

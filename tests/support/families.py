@@ -35,13 +35,15 @@ FEW_SMS = 4
 """The variants are planned for so few SMs, which lets small cases reach large ones' kernels."""
 
 
-TILE_ROWS = (15, 31, 50, 90, 120, 140, 156, 190, 220, 250)
+TILE_ROWS = (15, 31, 50, 90, 120, 140, 156, 170, 190, 200, 220, 250)
 """A ragged number of rows for each of Hopper's tiles."""
 
-# (rows, k, n) for both direct kernels, for stream-K, and for a cluster.
+# (rows, k, n) for the direct tiles, for stream-K, for a cluster, and for the narrow tiles.
 FEW_ROWS_AND_SPLITS = [(3, 448, 80), (8, 2112, 48), (7, 1344, 656), (5, 448, 1040)]
 FEW_ROWS_AND_SPLITS += [(9, 3136, 48), (11, 3136, 400), (120, 3136, 240), (120, 192, 3152)]
 FEW_ROWS_AND_SPLITS += [(13, 448, 80), (16, 1344, 656), (12, 4160, 48)]
+FEW_ROWS_AND_SPLITS += [(190, 512, 656), (190, 640, 528)]  # With whole steps, 192 tokens win.
+FEW_ROWS_AND_SPLITS += [(31, 704, 80), (50, 128, 720), (90, 704, 80), (90, 128, 720)]
 
 # (rows, k, n) for each tile of the linear layer's parameter gradients, for a cluster, and for a
 # last wave that is split.
@@ -66,6 +68,7 @@ def _variants():
     yield Routing(rows=531, width=13, experts=70, dtype="bfloat16", normalize=True)
 
     yield Experts(rows=7, experts=9, hidden=192, low_latency=True)
+    yield Experts(rows=30, experts=9, hidden=320, inner=192, dtype="bfloat16")
     for index, rows in enumerate([45, 90, 210, 290, 430]):
         yield Experts(rows=rows, hidden=192, inner=320, dtype=HALVES[index % 2])
 
@@ -194,15 +197,21 @@ def _variants():
     yield Unzip(n=13, method="weight_only_int2.5")
 
     yield Zip(method="weight_only_int2", weighted=True, dtype="bfloat16")
+    yield Zip(method="weight_only_int2", k=1088, n=5)  # Enough groups for estimates.
 
     yield WintxLinear(n=77, method="weight_only_int2.5")
     for method, dtypes in [("weight_only_int2", HALVES), ("weight_only_int2.5", HALVES[::-1])]:
         for index, rows in enumerate([5, 15, 31, 50, 120, 156, 250]):
             yield WintxLinear(rows=rows, k=448, n=976, method=method, dtype=dtypes[index % 2])
-    yield WintxLinear(rows=3, k=3136, n=48)  # Split along the depth.
+    yield WintxLinear(rows=3, k=3136, n=48)  # Deep, in the narrower direct tile.
+    yield WintxLinear(rows=11, k=320, n=80, method="weight_only_int2.5", dtype="bfloat16")
+    yield WintxLinear(rows=19, k=3136, n=48)  # Split along the depth.
 
     for algo, dtypes in [("weight_only_int4", HALVES), ("weight_only_int8", HALVES[::-1])]:
         yield WeightOnlyExperts(rows=7, experts=9, hidden=192, algo=algo, low_latency=True)
+        yield WeightOnlyExperts(
+            rows=9, experts=9, hidden=192, inner=320, algo=algo, dtype=dtypes[1]
+        )
         for index, rows in enumerate([45, 90, 210, 290, 430]):
             yield WeightOnlyExperts(
                 rows=rows, hidden=192, inner=320, algo=algo, dtype=dtypes[index % 2]
@@ -226,7 +235,7 @@ def _large():
     yield Routing(rows=6, width=4096, experts=1, top_k=1), "rows", 2**20 + 6, 90
 
     for arch in (80, 90):
-        yield Experts(rows=6, hidden=4096), "rows", 2**20 + 6, arch
+        yield Experts(rows=10, hidden=4096), "rows", 2**20 + 10, arch  # Fewer would not be rounded.
 
     yield LayerNorm(rows=6, width=4096), "rows", 2**20 + 6, 90
     yield LayerNorm(rows=6, width=4099, variant="generic"), "rows", 2**20 + 6, 90
@@ -243,12 +252,12 @@ def _large():
     for c, arch in [(8, 80), (96, 90), (128, 90)]:
         yield RankAttention(d=4096, c=c, **one), "rows", 2**20 + 8, arch
 
-    for rows, arch in [*((m, 90) for m in (6, *TILE_ROWS)), (17, 80), (50, 80)]:
+    for rows, arch in [*((m, 90) for m in (6, *TILE_ROWS)), *((m, 80) for m in (17, 50, 90, 120))]:
         yield WeightOnly(rows=rows, k=4096, n=32), "n", 2**20 + 32, arch
-    yield WeightOnly(rows=257, k=4096, n=32), "n", 2**20 + 32, 80
+    yield WeightOnly(rows=1030, k=4096, n=32), "n", 2**20 + 32, 80
     yield WeightOnly(rows=6, k=4096, n=6160), "rows", 2**20 + 6, 90
 
-    for rows, arch in [(6, 90), (50, 90), (16, 80), (257, 80)]:
+    for rows, arch in [(6, 90), (50, 90), (16, 80), (1030, 80)]:
         yield ZeroPoint(rows=rows, k=4096, n=32, dequantizes=False), "n", 2**21 + 32, arch
 
     yield Permute(rows=6, width=4096), "rows", 2**20 + 6, 90
@@ -262,8 +271,9 @@ def _large():
     yield Zip(k=128, n=4096), "k", 2**20 + 128, 90
 
     for rows, bits, arch in [(6, "2", 90), (12, "2.5", 90), (20, "2", 90), (6, "2.5", 80)]:
-        case = WintxLinear(rows=rows, k=256, n=4112, method=f"weight_only_int{bits}")
+        case = WintxLinear(rows=rows, k=256, n=4240, method=f"weight_only_int{bits}")
         yield case, "k", 2**23 + 256, arch
+    yield WintxLinear(rows=6, k=256, n=2064), "k", 2**23 + 256, 90
     yield WintxLinear(rows=18, k=4096, n=48), "rows", 2**20 + 18, 90
 
     yield Fp8Grad(rows=6, k=64, n=4096), "rows", 2**20 + 6, 90

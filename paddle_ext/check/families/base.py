@@ -154,9 +154,13 @@ def current_gpu() -> Gpu | None:
 
 def rounds_weights(algo: str, rows: int, n: int) -> bool:
     """False where a packed forward scales its sums instead of its weights (docs/ops.md)."""
-    if (gpu := current_gpu()) is None:
-        return rows > 16
-    return gpu.arch != 90 or n % 16 != 0 or rows > {INT2.algo: 8, INT25.algo: 16}.get(algo, 0)
+    is_fused = algo in (INT2.algo, INT25.algo) and n % 16 == 0 and n >= 32
+    return rows > 16 or (current_gpu() is not None and not is_fused)
+
+
+def rounds_int2_experts(rows: int, experts: int, low_latency: bool = False) -> bool:
+    """The same for `moe_expert_ffn_wint2`. In its low-latency form, `rows` is each expert's."""
+    return current_gpu() is None or rows > (16 if low_latency else 4 * experts)
 
 
 def layer_scales(scales: Array, x: Array) -> Array:

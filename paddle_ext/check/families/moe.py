@@ -17,6 +17,7 @@ from paddle_ext.check.families.base import (
     Family,
     attribute,
     option,
+    rounds_int2_experts,
     size,
 )
 from paddle_ext.check.samples import Input, Inputs, Normal, Rng, Table
@@ -124,7 +125,9 @@ class Experts(_AnyExperts):
 
     def _dense(self, stack: list[Array]) -> Sequence[Array]:
         interleaved, *scales = stack
-        return reference.unshuffle(reference.unzip(reference.deinterleave(interleaved), *scales))
+        rounded = rounds_int2_experts(self.rows, self.experts, self.low_latency)
+        plain = [reference.deinterleave(interleaved), *scales]
+        return reference.unshuffle(reference.dequantize(self.algo, plain, rounded))
 
 
 @dataclass(frozen=True, kw_only=True)
