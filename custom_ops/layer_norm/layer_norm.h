@@ -59,7 +59,6 @@ inline constexpr int kMaxTeamLanes = 512;
 
 inline constexpr int kForwardVectors = 5;  // A thread's largest share of a row, in 16-byte vectors.
 inline constexpr int kGradVectors = 2;
-inline constexpr int kGradStages = 3;  // Rows in flight for each team.
 
 struct FastGradPlan : Teams {
   int clusters;  // The most that are launched; each writes one row of partial sums.
@@ -85,8 +84,8 @@ struct GenericGradPlan {
 // Whether the fast forward takes a row one element at a time.
 bool IsReadByElement(const LayerNorm& norm);
 
-// A fast plan converts to false where a row does not fit in registers and shared memory, and a plan
-// of strips where that kernel is not the fastest.
+// A fast plan converts to false where a row does not fit in registers, and a plan of strips where
+// that kernel is not the fastest.
 Teams PlanFast(const LayerNorm& norm, const Gpu& gpu);
 FastGradPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu);
 StripsGradPlan PlanStrips(const LayerNormGrad& norm, const Gpu& gpu);

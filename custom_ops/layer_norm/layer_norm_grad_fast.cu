@@ -2,9 +2,10 @@
 //
 // Thread blocks are persistent. A team is the threads that share a row (layer_norm.h). Team t takes
 // rows t, t + stride, ..., and each of its threads keeps the same two 16-byte vectors of columns
-// throughout, so scale and the parameter sums stay in registers. Rows are prefetched by cp.async
-// into a ring of stages in shared memory. A thread copies only what it will read itself, so the
-// ring needs no barrier. At the end a block adds its teams' sums into one partial row, and a second
+// throughout, so scale and the parameter sums stay in registers. cp.async brings the next row into
+// shared memory, and a thread copies only what it will read itself, so that needs no barrier. On
+// Hopper the row after that is prefetched into L2 in one piece, which memory serves better than
+// more copies in flight. At the end a block adds its teams' sums into one partial row, and a second
 // kernel adds those.
 //
 // The stride is a multiple of the vector size where the width is not, so that all of a team's rows
@@ -85,14 +86,11 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
     windows[v] = Window<T, kRagged>::At((v * team.size() + team.lane()) * N - shift, width);
   }
 
-  // A warp's ring is [stage][tensor][vector][lane]. Rows are known by the offset of their start.
-  constexpr int kStageSize = kTensors * V * kWarp;
-  uint4* ring = shared + threadIdx.x / kWarp * kGradStages * kStageSize + threadIdx.x % kWarp;
-  const auto slot = [&](int stage, int tensor, int v) {
-    return ring + stage * kStageSize + (tensor * V + v) * kWarp;
-  };
+  // A warp's slots are [tensor][vector][lane]. Rows are known by the offset of their start.
+  uint4* slots = shared + threadIdx.x / kWarp * kTensors * V * kWarp + threadIdx.x % kWarp;
+  const auto slot = [&](int tensor, int v) { return slots + (tensor * V + v) * kWarp; };
   const uint64_t policy = CachePolicy(plan.evicts_first);
-  const auto fetch = [&](int stage, int64_t start) {
+  const auto fetch = [&](int64_t start) {
 #pragma unroll
     for (int v = 0; v < V; ++v) {
       const int bytes = start < end ? windows[v].end * sizeof(T) : 0;
@@ -100,9 +98,9 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
       const auto copy = [&](int tensor, const void* from) {
         const T* data = static_cast<const T*>(from);
         if (kRagged && bytes && offset + N > end) {  // The tensor ends inside this vector.
-          CopyAndPad(reinterpret_cast<T*>(slot(stage, tensor, v)), data + offset, windows[v].end);
+          CopyAndPad(reinterpret_cast<T*>(slot(tensor, v)), data + offset, windows[v].end);
         } else {
-          CopyAsync(slot(stage, tensor, v), data + offset, bytes, policy);
+          CopyAsync(slot(tensor, v), data + offset, bytes, policy);
         }
       };
       copy(0, norm.x);
@@ -112,9 +110,20 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
     CommitCopies();
   };
 
+  // One thread asks for its team's row, or for those of all its warp's teams.
+  const bool prefetches = team.lane() == 0 && threadIdx.x % kWarp == 0;
+  const int span = max(kWarp / plan.lanes, 1) * width;
+  const auto prefetch = [&](int64_t start) {
+    const int64_t first = start & -N, count = Min(span, end - first) & -N;
+    if (count <= 0) return;
+    PrefetchBytes(static_cast<const T*>(norm.x) + first, count * sizeof(T));
+    PrefetchBytes(static_cast<const T*>(norm.out_grad) + first, count * sizeof(T));
+    if (kAdds && norm.sum_grad)
+      PrefetchBytes(static_cast<const T*>(norm.sum_grad) + first, count * sizeof(T));
+  };
+
   int64_t row = team.id(), start = row * width;
-#pragma unroll
-  for (int stage = 0; stage < kGradStages; ++stage) fetch(stage, start + stage * step);
+  fetch(start);
   Pair<A> statistics = start < end ? LoadStatistics<A>(norm, row) : Pair<A>{0, 1};
   Vector<A, N> scale[V], column_sums[2][V] = {};
 #pragma unroll
@@ -123,16 +132,15 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
   team.Connect();
 
   // The whole block makes the same number of iterations. Rows past the end arrive as zeros.
-  int stage = 0;
   for (int64_t left = norm.rows - (row - team.in_block()); left > 0;
        left -= stride, start += step) {
     const A rstd = RstdOf(norm, statistics.second), shift = -statistics.first * rstd;
     row += stride;
     statistics = start + step < end ? LoadStatistics<A>(norm, row) : Pair<A>{0, 1};
-    WaitForCopies<kGradStages - 1>();
+    WaitForCopies<0>();
 #pragma unroll 1
     for (int i = 0; i < windows[0].begin; ++i) {  // The end of the row before.
-      reinterpret_cast<T*>(slot(stage, 0, 0))[i] = reinterpret_cast<T*>(slot(stage, 1, 0))[i] = T{};
+      reinterpret_cast<T*>(slot(0, 0))[i] = reinterpret_cast<T*>(slot(1, 0))[i] = T{};
     }
 
     A normalized[V][N], g[V][N];
@@ -140,8 +148,8 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
     Pair<A> sums{};
 #pragma unroll
     for (int v = 0; v < V; ++v) {
-      const Values x = Values::Load(slot(stage, 0, v)), dy = Values::Load(slot(stage, 1, v));
-      if (kAdds && norm.sum_grad) sum_grad[v] = Values::Load(slot(stage, 2, v));
+      const Values x = Values::Load(slot(0, v)), dy = Values::Load(slot(1, v));
+      if (kAdds && norm.sum_grad) sum_grad[v] = Values::Load(slot(2, v));
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         normalized[v][i] = x[i] * rstd + shift;
@@ -151,8 +159,8 @@ __global__ void __launch_bounds__(kMaxTeamLanes, 1)
         column_sums[1][v].words[i] += dy[i];
       }
     }
-    fetch(stage, start + kGradStages * step);
-    stage = stage + 1 == kGradStages ? 0 : stage + 1;
+    fetch(start + step);
+    if (prefetches) prefetch(start + 2 * step);
     if (!norm.wants_x()) continue;
 
     sums = team.Sum(sums);

@@ -8,7 +8,7 @@ const KernelName kFastKernel{"fast"}, kClusterKernel{"fast, cluster"}, kGenericK
     kStripsKernel{"rows and strips"};
 
 // Up to this size, L2 can keep most of x_grad for the next op, if the inputs make room for it. Past
-// it, evicting them first costs 5%.
+// it, evicting them first costs 5%, unless they were prefetched.
 constexpr int kCachedBytesPerSm = 256 << 10;
 
 // Where the kernel of strips wins on an H100. A strip is one block's work, so its rows must be few.
@@ -67,18 +67,18 @@ Teams PlanFast(const LayerNorm& norm, const Gpu& gpu) {
 }
 
 FastGradPlan PlanFast(const LayerNormGrad& norm, const Gpu& gpu) {
-  // Each tensor that is read has its ring. The sums of a block's teams later reuse the space.
-  const int ring_bytes = (norm.adds() ? 3 : 2) * kGradStages * kGradVectors * kVectorBytes;
-  const int block_threads = Min(kMaxTeamLanes, gpu.dynamic_shared_bytes() / ring_bytes);
+  // A thread's two fp32 sums for each element. They take the place of its share of the next row.
+  constexpr int kThreadBytes = 2 * kGradVectors * 2 * kVectorBytes;
   const Teams teams =
-      MakeTeams(CeilDiv(Windows(norm), kGradVectors), block_threads, norm.rows, gpu);
-  if (!teams || teams.threads() * ring_bytes > gpu.dynamic_shared_bytes()) return {};
+      MakeTeams(CeilDiv(Windows(norm), kGradVectors), kMaxTeamLanes, norm.rows, gpu);
+  if (!teams) return {};
 
   // Launch one block for each SM, and enough teams that the row stride can be a multiple of the
   // vector size (layer_norm_grad_fast.cu).
   const int64_t clusters = Max(gpu.sm_count / teams.cluster, VectorSize(norm));
   return {teams, static_cast<int>(Min(clusters, CeilDiv(norm.rows, teams.teams))),
-          teams.threads() * ring_bytes, BytesPerSm(norm, gpu) <= kCachedBytesPerSm};
+          teams.threads() * kThreadBytes,
+          gpu.arch >= 90 || BytesPerSm(norm, gpu) <= kCachedBytesPerSm};
 }
 
 StripsGradPlan PlanStrips(const LayerNormGrad& norm, const Gpu& gpu) {
