@@ -1,4 +1,4 @@
-// A counting sort by a whole grid, for kernels that are launched cooperatively.
+// A counting sort by a whole grid, which is one cluster or else is launched cooperatively.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -11,7 +11,9 @@ namespace paddle_ext::rank_attention {
 
 inline constexpr int kIndexWarps = kIndexThreads / kWarp;
 
-DEVICE void SyncGrid() { cooperative_groups::this_grid().sync(); }
+DEVICE void SyncGrid() {
+  ClusterSize() == gridDim.x ? SyncCluster() : cooperative_groups::this_grid().sync();
+}
 
 template <typename Body>
 DEVICE void ForEachInGrid(int count, Body body) {
@@ -81,8 +83,11 @@ DEVICE void SortIntoBuckets(int items, const Buckets& buckets, BucketOf bucket_o
   walk([&](int item, int, int position) { place(item, position); });
 }
 
-inline Grid GridOf(const Buckets& buckets) {
+inline Grid GridOf(const Buckets& buckets, const Gpu& gpu) {
+  constexpr int kLargestCluster = 8;
   const int shared_bytes = (kIndexWarps + 2) * buckets.count * sizeof(int);
+  if (gpu.arch == 90 && buckets.blocks <= kLargestCluster)
+    return {buckets.blocks, kIndexThreads, shared_bytes, buckets.blocks};
   return {buckets.blocks, kIndexThreads, shared_bytes, 1, Start::kTogether};
 }
 

@@ -1,8 +1,8 @@
 // Turns the rank table into the lists that the products walk (see plan.h), on the device.
 //
-// Each kernel is a cooperative launch, whose grid synchronizes between its steps. Integer atomics
-// decide where a list is stored and how it is linked, never its final order, so the sums that
-// follow keep their bits.
+// Each kernel's grid synchronizes between its steps, and lets the product start early. Integer
+// atomics decide where a list is stored and how it is linked, never its final order, so the sums
+// that follow keep their bits.
 #include "rank_attention/hot_rows.cuh"
 
 namespace paddle_ext::rank_attention {
@@ -10,6 +10,7 @@ namespace {
 
 __global__ void __launch_bounds__(kIndexThreads)
     SortPairs(RankTable table, ParamGradPlan plan, bool gathered) {
+  LetNextKernelStart();
   const int slots = table.max_rank;
   SortIntoBuckets(
       table.pairs(), plan.buckets,
@@ -32,6 +33,7 @@ DEVICE void SortRows(const RankTable& table, const ProductPlan& plan) {
 
 // A row's terms are its live slots, in the order of their blocks.
 __global__ void __launch_bounds__(kIndexThreads) ListSlots(RankTable table, ProductPlan plan) {
+  LetNextKernelStart();
   ForEachInGrid(table.rows, [&](int row) {
     Span span{row * table.max_rank, 0};
     for (int slot = 0; slot < table.max_rank; ++slot) {
@@ -72,6 +74,7 @@ template <typename T>
 __global__ void __launch_bounds__(kIndexThreads)
     ListMentions(const __grid_constant__ RankProduct product,
                  const __grid_constant__ ProductPlan plan) {
+  LetNextKernelStart();
   const RankTable& table = product.table;
   const int slots = table.max_rank;
   ForEachInGrid(table.rows, [&](int row) { plan.spans[row] = {-1, 0}; });
@@ -118,17 +121,18 @@ __global__ void __launch_bounds__(kIndexThreads)
 
 Status LaunchIndex(const RankProduct& product, const ProductPlan& plan, const Queue& queue) {
   if (!product.transposed) {
-    return LaunchKernel(ListSlots, GridOf(plan.buckets), queue, product.table, plan);
+    return LaunchKernel(ListSlots, GridOf(plan.buckets, queue.gpu), queue, product.table, plan);
   }
   static_assert(kMaxGpuRank < 1 << kDigitBits, "the sort by digits must need the larger grid");
   return DispatchWide(product.dtype, [&](auto type) {
-    return LaunchKernel(ListMentions<decltype(type)>, GridOf(plan.hot_rows.digits), queue, product,
-                        plan);
+    return LaunchKernel(ListMentions<decltype(type)>, GridOf(plan.hot_rows.digits, queue.gpu),
+                        queue, product, plan);
   });
 }
 
 Status LaunchIndex(const RankAttentionGrad& grad, const ParamGradPlan& plan, const Queue& queue) {
-  return LaunchKernel(SortPairs, GridOf(plan.buckets), queue, grad.table, plan, grad.gathered);
+  return LaunchKernel(SortPairs, GridOf(plan.buckets, queue.gpu), queue, grad.table, plan,
+                      grad.gathered);
 }
 
 }  // namespace paddle_ext::rank_attention

@@ -176,7 +176,8 @@ __global__ void __launch_bounds__(kSm90Threads, 1) GemmSm90(const __grid_constan
 
 template <int kColumns, typename Job>
 Status LaunchSm90(const Job& job, int64_t blocks, const Queue& queue) {
-  const Grid grid{blocks, kSm90Threads, sizeof(typename MainloopSm90<kColumns, Job>::Shared)};
+  const Grid grid{blocks, kSm90Threads, sizeof(typename MainloopSm90<kColumns, Job>::Shared), 1,
+                  Start::kEarly};
   return LaunchKernel(GemmSm90<kColumns, Job>, grid, queue, job);
 }
 

@@ -16,6 +16,8 @@ constexpr double kResultTime = 1.7e-4;     // For an SM to store a result.
 constexpr double kPartialTime = 7e-4;      // For an SM to store a partial sum, and to add it later.
 constexpr double kTransposeTime = 2.9e-4;  // For a thread block to move a value.
 constexpr double kRaggedRowTime = 1e-3;    // In each step, for a row that is not whole vectors.
+// Where one block fills an SM, it starts early. Smaller ones would crowd onto a few SMs.
+constexpr double kLateStartTime = 1.5;
 // Where several blocks fit on an SM, the last runs alone for a while, and more slowly.
 constexpr double kTailTiles = 0.6, kFewestTiles = 1.6;
 
@@ -54,7 +56,8 @@ bool Suits(Arithmetic arithmetic, const RankProblem& problem, const Gpu& gpu) {
 template <typename Time>
 int Fastest(const RankProblem& problem, const Gpu& gpu, Time time) {
   const auto price = [&](const Tiling& tiling) {
-    return Suits(tiling.arithmetic, problem, gpu) ? time(tiling) : INFINITY;
+    const double start = tiling.blocks_per_sm() > 1 ? kLateStartTime : 0;
+    return Suits(tiling.arithmetic, problem, gpu) ? start + time(tiling) : INFINITY;
   };
   const auto is_faster = [&](const Tiling& a, const Tiling& b) { return price(a) < price(b); };
   return std::min_element(std::begin(kTilings), std::end(kTilings), is_faster) - kTilings;

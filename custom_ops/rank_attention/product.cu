@@ -44,6 +44,9 @@ struct MergeTerms {
   template <typename Gemm>
   DEVICE void operator()(Gemm& gemm) const {
     using T = typename Gemm::Element;
+    PrefetchArray(product.param, product.table.dead() * product.d * product.c * sizeof(T));
+    PrefetchArray(product.in, product.table.rows * product.depth() * sizeof(T));
+    WaitForPreviousKernel();
     const unsigned tiles_across = CeilDiv(product.width(), Gemm::kColumns);
     for (unsigned index = blockIdx.x;; index += gridDim.x) {
       const Span tile = RowsOfTile<Gemm::kRows>(plan.buckets, index / tiles_across);

@@ -41,6 +41,10 @@ struct SumSlices {
     const auto row_of = [](const void* matrix, int row, int width) {
       return row < 0 ? nullptr : static_cast<const T*>(matrix) + int64_t{row} * width;
     };
+    PrefetchArray(grad.features,
+                  (grad.gathered ? grad.table.pairs() : grad.table.rows) * grad.d * sizeof(T));
+    PrefetchArray(grad.out_grad, grad.table.rows * grad.c * sizeof(T));
+    WaitForPreviousKernel();
     LetNextKernelStart();
 
     const int length = SliceLength(grad.table, plan);

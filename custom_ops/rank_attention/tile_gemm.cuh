@@ -7,7 +7,8 @@
 // A job has:
 //
 //   kDepthLastInA, kDepthLastInB   whether that operand is K-major
-//   operator()(gemm)               run by the block's first kFetchThreads threads
+//   operator()(gemm)               run by the block's first kFetchThreads threads. It may start
+//                                  early, and must call WaitForPreviousKernel().
 //   kRecomputes                    whether it has the next member
 //   Recompute<T>(row, column)      the true value of a result that came out as NaN
 //
@@ -104,6 +105,15 @@ struct Target {
   DEVICE T* RowAt(int row) const { return matrix + int64_t{row} * width + first_column; }
   DEVICE int columns_left() const { return width - first_column; }
 };
+
+// The fetchers of the whole grid start to bring an array into L2, if it is small.
+DEVICE void PrefetchArray(const void* array, int64_t bytes) {
+  constexpr int kEach = 2 << 10, kMostBytes = 5 << 20;
+  if (bytes > kMostBytes) return;
+  const int64_t at = (int64_t{threadIdx.x} * gridDim.x + blockIdx.x) * kEach,
+                left = (bytes - at) & -kVectorBytes;
+  if (left > 0) PrefetchBytes(static_cast<const char*>(array) + at, Min(kEach, left));
+}
 
 // A warp replaces the NaNs that a tile has stored in one row of the target.
 template <int kColumns, typename Job, typename T>
