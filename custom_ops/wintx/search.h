@@ -2,6 +2,7 @@
 // candidates and have no branches, so that they vectorize on the CPU.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "common/numbers.h"
@@ -13,6 +14,13 @@ namespace paddle_ext::wintx {
 // In units of the column's super scale, so that a step is a local scale.
 struct Group {
   float at[kWintxGroup], importance[kWintxGroup];
+  bool is_weighted;  // Or else every importance is 1.
+
+  HOST_DEVICE void Measure(float& rms, float& peak) const {
+    float squares = peak = 0;
+    for (const float x : at) squares += x * x, peak = fmaxf(peak, fabsf(x));
+    rms = sqrtf(squares / kWintxGroup);
+  }
 
   // The error of a local scale of zero.
   HOST_DEVICE float Energy() const {
@@ -37,10 +45,11 @@ struct Trial {
 HOST_DEVICE float Lesser(float a, float b) { return a < b ? a : b; }
 
 // A byte picks one of 256 points in four dimensions. All of them are tried, at every local scale.
+// To rank a column's trials, the two likeliest local scales are enough.
 struct Int2Search {
   using Word = uint8_t;
   static constexpr int kMaxLocal = 15, kMaxLevel = 32;
-  static constexpr Trial kTrials[] = {{1, 0}, {-1, 0}, {1, 1}, {-1, 1}, {0.8f, -1}};
+  static constexpr Trial kTrials[] = {{1, 0}, {-1, 0}, {1, 1}, {-1, 1}, {1.18f, -1}};
 
   // In 256ths, so that every way to evaluate a code is exact and all decoders agree. Of the maps
   // that stay within 15 bits, these two did best on Gaussian samples.
@@ -50,66 +59,139 @@ struct Int2Search {
   static HOST_DEVICE Map Book(int book) { return book ? Map{30964, 284596} : Map{30962, 322769}; }
 
   static HOST_DEVICE double TopStep(double rms, double peak) {
-    return fmax(0.062 * rms, peak / 36);
+    return fmax(0.052 * rms, peak / 45);
   }
 
-  // For four rows and the points of kBatch bytes, the error at step s is s * (s * norm - dot) more
-  // than at step 0.
-  static constexpr int kBatch = 8;
-  struct Terms {
-    float norm[kBatch], dot[kBatch];
-
-    HOST_DEVICE Terms(const Group& group, int first_row, Map map, int first_byte) {
-      const float *x = group.at + first_row, *importance = group.importance + first_row;
-      SIMD for (int i = 0; i < kBatch; ++i) {
-        const int code = ((first_byte + i) * map.scale + map.zp + 128) >> 8;
-        float squares = 0, products = 0;
-        for (int row = 0; row < 4; ++row) {
-          const float q = int2_format::Level(code, row);
-          squares += importance[row] * q * q, products += 2 * importance[row] * x[row] * q;
-        }
-        norm[i] = squares, dot[i] = products;
-      }
-    }
-  };
+  // For a group that is not weighted.
+  static HOST_DEVICE float Estimate(const Group& group, int book) {
+    float rms, peak;
+    group.Measure(rms, peak);
+    return BestOf<2, false>(group, book, fminf(fmaxf(floorf(TopStep(rms, peak)), 1), kMaxLocal - 1))
+        .error;
+  }
 
   static HOST_DEVICE Fit BestLocal(const Group& group, int book) {
-    float gains[kMaxLocal + 1] = {};
-    for (int row = 0; row < kWintxGroup; row += 4) {
-      float least[kMaxLocal + 1];
-      for (float& value : least) value = INFINITY;
-      for (int byte = 0; byte < 256; byte += kBatch) {
-        const Terms terms(group, row, Book(book), byte);
-        SIMD for (int s = 0; s <= kMaxLocal; ++s) {
-          const auto two = [&](int i) {
-            return Lesser(s * terms.norm[i] - terms.dot[i],
-                          s * terms.norm[i + 1] - terms.dot[i + 1]);
-          };
-          least[s] = Lesser(least[s], Lesser(Lesser(two(0), two(2)), Lesser(two(4), two(6))));
-        }
-      }
-      for (int s = 0; s <= kMaxLocal; ++s) gains[s] += s * least[s];
-    }
-    Fit best{0, 0};
-    for (int s = 1; s <= kMaxLocal; ++s) {
-      if (gains[s] < best.error) best = {s, gains[s]};
-    }
-    return {best.local, best.error + group.Energy()};
+    return group.is_weighted ? BestOf<kMaxLocal, true>(group, book, 1)
+                             : BestOf<kMaxLocal, false>(group, book, 1);
   }
 
   static HOST_DEVICE void Write(const Group& group, int book, int local, Word* out,
                                 int64_t stride) {
-    for (int row = 0; row < kWintxGroup; row += 4, out += stride) {
-      float least = INFINITY;
-      int best = 0;
-      for (int byte = 0; byte < 256; byte += kBatch) {
-        const Terms terms(group, row, Book(book), byte);
-        for (int i = 0; i < kBatch; ++i) {
-          const float error = local * terms.norm[i] - terms.dot[i];
-          if (error < least) least = error, best = byte + i;
+    group.is_weighted ? WriteNearest<true>(group, book, local, out, stride)
+                      : WriteNearest<false>(group, book, local, out, stride);
+  }
+
+ private:
+  // A quad is the four rows of one byte. As many share the work of expanding a point as fill a
+  // CPU's vectors, or as leave a GPU's thread the registers for kSteps results of each.
+  static constexpr int QuadsAtOnce([[maybe_unused]] int steps) {
+#ifdef __CUDA_ARCH__
+    return steps > 2 ? 4 : 8;
+#else
+    return kWintxGroup / 4;
+#endif
+  }
+
+  struct Point {
+    float levels[4], squares[4];
+
+    HOST_DEVICE Point(Map map, int byte) {
+      const int code = (byte * map.scale + map.zp + 128) >> 8;
+      for (int row = 0; row < 4; ++row) {
+        levels[row] = int2_format::Level(code, row), squares[row] = levels[row] * levels[row];
+      }
+    }
+  };
+
+  // At step s, a quad's error is energy + s * (Cost(s) - energy). A cost is never negative.
+  template <int kCount, bool kWeighted>
+  struct Quads {
+    float pull[4][kCount], importance[4][kCount], energy[kCount] = {};
+
+    HOST_DEVICE Quads(const Group& group, int first_row) {
+      UNROLL
+      for (int i = 0; i < 4 * kCount; ++i) {
+        const float x = group.at[first_row + i], weight = group.importance[first_row + i];
+        pull[i % 4][i / 4] = -2 * weight * x, importance[i % 4][i / 4] = weight;
+        energy[i / 4] += weight * x * x;
+      }
+    }
+
+    // Such floats have the order of their bits, and Hopper finds the least of three integers at
+    // once.
+    HOST_DEVICE int Cost(int quad, const Point& point, float step) const {
+      float norm = 0, rest = energy[quad];
+      UNROLL
+      for (int row = 0; row < 4; ++row) {
+        norm += (kWeighted ? importance[row][quad] : 1) * point.squares[row];
+        rest += pull[row][quad] * point.levels[row];
+      }
+      return BitCast<int>(step * norm + rest);
+    }
+  };
+
+  static HOST_DEVICE int Least(int a, int b, int c) {
+#ifdef __CUDA_ARCH__
+    return __vimin3_s32(a, b, c);
+#else
+    return std::min(a, std::min(b, c));
+#endif
+  }
+
+  // The best of a local scale of zero and of kSteps from `first` on.
+  template <int kSteps, bool kWeighted>
+  static HOST_DEVICE Fit BestOf(const Group& group, int book, float first) {
+    float gains[kSteps] = {};
+    constexpr int kCount = QuadsAtOnce(kSteps);
+    ROLLED
+    for (int row = 0; row < kWintxGroup; row += 4 * kCount) {
+      const Quads<kCount, kWeighted> quads(group, row);
+      int least[kSteps][kCount];
+      memset(least, 0x7f, sizeof(least));
+      ROLLED
+      for (int byte = 0; byte < 256; byte += 2) {
+        const Point even(Book(book), byte), odd(Book(book), byte + 1);
+        SIMD for (int i = 0; i < kCount; ++i) {
+          UNROLL
+          for (int s = 0; s < kSteps; ++s) {
+            least[s][i] =
+                Least(least[s][i], quads.Cost(i, even, first + s), quads.Cost(i, odd, first + s));
+          }
         }
       }
-      *out = best;
+      UNROLL
+      for (int i = 0; i < kSteps * kCount; ++i) {
+        const int s = i / kCount, quad = i % kCount;
+        gains[s] += (first + s) * (BitCast<float>(least[s][quad]) - quads.energy[quad]);
+      }
+    }
+    Fit best{0, 0};
+    UNROLL
+    for (int s = 0; s < kSteps; ++s) {
+      if (gains[s] < best.error) best = {static_cast<int>(first) + s, gains[s]};
+    }
+    return {best.local, best.error + group.Energy()};
+  }
+
+  template <bool kWeighted>
+  static HOST_DEVICE void WriteNearest(const Group& group, int book, float local, Word* out,
+                                       int64_t stride) {
+    constexpr int kCount = QuadsAtOnce(2);
+    ROLLED
+    for (int row = 0; row < kWintxGroup; row += 4 * kCount) {
+      const Quads<kCount, kWeighted> quads(group, row);
+      int least[kCount], best[kCount] = {};
+      memset(least, 0x7f, sizeof(least));
+      ROLLED
+      for (int byte = 0; byte < 256; ++byte) {
+        const Point point(Book(book), byte);
+        SIMD for (int i = 0; i < kCount; ++i) {
+          const int cost = quads.Cost(i, point, local);
+          best[i] = cost < least[i] ? byte : best[i], least[i] = cost < least[i] ? cost : least[i];
+        }
+      }
+      UNROLL
+      for (int i = 0; i < kCount; ++i) out[(row / 4 + i) * stride] = best[i];
     }
   }
 };
@@ -172,9 +254,8 @@ struct Int25Search {
 
   static HOST_DEVICE Fit BestLocal(const Group& group, int) {
     constexpr int kGrid = 16;
-    float squares = 0, peak = 0;
-    for (const float x : group.at) squares += x * x, peak = fmaxf(peak, fabsf(x));
-    const float rms = sqrtf(squares / kWintxGroup);
+    float rms, peak;
+    group.Measure(rms, peak);
     float low = 0.36f * rms, gap = (TopStep(rms, peak) - low) / (kGrid - 1);
     Fit best{0, group.Energy()};
     for (int round = 0; round < 2; ++round) {
@@ -194,6 +275,8 @@ struct Int25Search {
     }
     return best;
   }
+
+  static HOST_DEVICE float Estimate(const Group& group, int) { return BestLocal(group, 0).error; }
 
   static HOST_DEVICE void Write(const Group& group, int, int local, Word* out, int64_t stride) {
     Trellis<1>().Run(group, {1.0f / Max(local, 1)}, [&](int word, int bits) {

@@ -1,10 +1,10 @@
 // The encoder of the 2-bit formats, for the host and the device. It minimizes each column's sum of
 // importance[k] * (W[k, n] - decoded[k, n])^2.
 //
-// A column's super scale and codebook are found by trial. For each candidate every group searches
-// for its best local scale and codes (search.h), and the column keeps the candidate with the least
-// error in all. Each pass is a functor over groups or over columns, with the columns running
-// fastest.
+// A column's super scale and codebook are found by trial. For each candidate every group finds or
+// estimates its least error (search.h), and the column keeps the candidate with the least in all.
+// Each group then searches for its best local scale and codes. Each pass is a functor over groups
+// or over columns, with the columns running fastest.
 #pragma once
 
 #include "wintx/search.h"
@@ -59,7 +59,7 @@ Status Launch(const WinxZip& zip, const Queue& queue);
 template <typename T, typename Search>
 class ZipPass {
  public:
-  enum Kind { kMeasure, kStart, kTry, kKeep, kWrite };
+  enum Kind { kMeasure, kStart, kEstimate, kTry, kKeep, kWrite };
 
   ZipPass(const WinxZip& zip, const ZipScratch& scratch, int64_t entry)
       : zip_(zip), scratch_(scratch), entry_(entry) {}
@@ -71,8 +71,10 @@ class ZipPass {
     RETURN_IF_ERROR(for_each(cells, kWintxGroup, Pass<kMeasure>{*this}));
     RETURN_IF_ERROR(for_each(columns, zip_.groups, Pass<kStart>{*this}));
     for (const Trial& trial : Search::kTrials) {
+      if (estimates() && std::abs(trial.factor) != 1) continue;
       trial_ = trial;
-      RETURN_IF_ERROR(for_each(cells, 1 << 15, Pass<kTry>{*this}));
+      RETURN_IF_ERROR(estimates() ? for_each(cells, 1 << 15, Pass<kEstimate>{*this})
+                                  : for_each(cells, 1 << 15, Pass<kTry>{*this}));
       RETURN_IF_ERROR(for_each(columns, zip_.groups, Pass<kKeep>{*this}));
     }
     return for_each(CeilDiv(Max(zip_.groups, 1), 2) * columns, 1 << 15, Pass<kWrite>{*this});
@@ -84,6 +86,10 @@ class ZipPass {
  private:
   static constexpr float kSmallest = std::is_same_v<T, Half> ? 0x1p-24f : 0x1p-133f;
   static constexpr float kLargest = std::is_same_v<T, Half> ? 65504 : 0x1.fep127f;
+
+  // Estimates of the groups' errors rank signs and codebooks well if there are many groups, which
+  // count equally. They cannot tell sizes of the super scale apart.
+  bool estimates() const { return zip_.groups > 16 && !zip_.importance; }
 
   HOST_DEVICE float WeightAt(int64_t group, int row, int64_t n) const {
     const int64_t k = (entry_ * zip_.groups + group) * kWintxGroup + row;
@@ -132,19 +138,23 @@ class ZipPass {
     constexpr float kLeastImportance = 1e-6f;  // Or a group that nobody uses would be dropped.
     const float top = scratch_.by_column[n].top_importance;
     Group values;
+    values.is_weighted = top > 0 && super == super;
     for (int row = 0; row < kWintxGroup; ++row) {
       values.at[row] = super == super ? WeightAt(group, row, n) / super : 0;
       values.importance[row] =
-          top > 0 && super == super
+          values.is_weighted
               ? fmaxf(zip_.importance[group * kWintxGroup + row] / top, kLeastImportance)
               : 1;
     }
     return values;
   }
 
+  template <bool kEstimates>
   HOST_DEVICE void Try(int64_t group, int64_t n) const {
     const auto [super, book] = CandidateFor(n);
-    const double error = Search::BestLocal(Load(group, n, super), book).error;
+    const Group values = Load(group, n, super);
+    const double error =
+        kEstimates ? Search::Estimate(values, book) : Search::BestLocal(values, book).error;
     scratch_.by_group[group * zip_.columns + n] = error * super * super;
   }
 
@@ -191,7 +201,7 @@ struct ZipPass<T, Search>::Pass : ZipPass {
     const int64_t outer = index / zip_.columns, n = index % zip_.columns;
     if constexpr (kKind == kMeasure) Measure(outer, n);
     if constexpr (kKind == kStart) Start(n);
-    if constexpr (kKind == kTry) Try(outer, n);
+    if constexpr (kKind == kEstimate || kKind == kTry) Try<kKind == kEstimate>(outer, n);
     if constexpr (kKind == kKeep) Keep(n);
     if constexpr (kKind == kWrite) Write(outer, n);
   }

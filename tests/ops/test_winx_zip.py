@@ -38,6 +38,15 @@ class TestZip(OpTest):
                 self.relative_error(self.normal((2, 960, 35), dtype, spread=0.02), method), limit
             )
 
+    def test_estimates_choose_a_codebook_as_well_as_the_whole_search(self):
+        """Any importance turns the estimates off."""
+        for weight in (self.rng.normal(size=(4096, 24)), self.rng.standard_t(5, (4096, 24))):
+            estimated, searched = (
+                self.squared_errors(weight.astype("float16"), INT2, importance).mean()
+                for importance in (None, np.ones(4096, "float32"))
+            )
+            self.assertLess(estimated, 1.005 * searched)
+
     def test_no_other_byte_is_nearer(self):
         weight = self.normal((128, 5), "float16")
         zipped, local, code_scale, code_zp, scale = self.encode(weight, INT2)
