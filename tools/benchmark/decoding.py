@@ -1,27 +1,36 @@
-"""Decoding: the four products of 16 layers of Llama-3-8B, each on its own weight, in one graph."""
+"""Decoding: the four products of a model's layers, each on its own weight, in one graph."""
 
 from __future__ import annotations
 
 import functools
-import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
+from benchmark import rivals
 from benchmark.harness import Case, draw, normal, to_paddle, to_torch
-from benchmark.weight_only import humming_layer
+from benchmark.random_sizes import MODELS
+from benchmark.weight_only import Layer, beside_humming
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check import samples
 from paddle_ext.check.families.base import rounds_weights
 from paddle_ext.formats import INT2, INT4, INT8, INT25, Format
 from paddle_ext.library import Kernel
 
-SIZES = [(4096, 6144), (4096, 4096), (4096, 28672), (14336, 4096)] * 16
+SWEPT = ["Llama-3.2-1B", "Llama-3.2-3B", "Qwen3-4B", "Qwen2.5-7B", "Llama-3-8B", "Llama-2-13B"]
+SWEPT += ["Llama-3-70B"]
+IN_DETAIL = "Llama-3-8B"  # It also gets int2.5, more rows, and other libraries.
+ONE_BY_ONE = ["Llama-3.2-3B", "Qwen2.5-7B", "Llama-3-70B"]
 FORMATS = [(INT4, 128), (INT8, -1), (INT2, -1), (INT25, -1)]
 ROWS = [1, 8, 16, 64]
+MOST_LAYERS, MOST_WEIGHTS = 16, 3.5e9
 
-Product = Callable[[torch.Tensor], torch.Tensor]
+
+def layer_sizes(model: str) -> list[tuple[int, int]]:
+    """K and N of the joined q, k and v, of the output, of the joined gate and up, and of down."""
+    hidden, inner, qkv = MODELS[model]
+    return [(hidden, qkv), (hidden, hidden), (hidden, 2 * inner), (inner, hidden)]
 
 
 class Weight:
@@ -39,26 +48,9 @@ class Weight:
         return self.kind.linear(x, self.packed, None, (self.k, self.n))
 
 
-def _int4pack(weight: Weight) -> Product:
-    """PyTorch's built-in int4 kernel, on its own layout of a weight of the same size."""
-    codes = torch.randint(256, (weight.n, weight.k // 2), dtype=torch.uint8, device="cuda")
-    packed = torch._convert_weight_to_int4pack(codes, 8)
-    scales = normal(weight.k // weight.kind.group_size, weight.n, 2)
-    return lambda x: torch._weight_int4pack_mm(x, packed, weight.kind.group_size, scales)
-
-
-def _peers(weights: Sequence[Weight]) -> dict[str, list[Product]]:
-    if weights[0].kind.algo != INT4.algo:
-        return {}
-    peers = {"PyTorch int4": [_int4pack(weight) for weight in weights]}
-    if importlib.util.find_spec("humming"):
-        peers["Humming"] = [
-            humming_layer(weight.dense, weight.kind.group_size) for weight in weights
-        ]
-    return peers
-
-
-def _case(weights: Sequence[Weight], peers: dict[str, list[Product]], m: int) -> Case:
+def _case(
+    model: str, weights: Sequence[Weight], peers: dict[str, list[rivals.Product]], m: int
+) -> Case:
     inputs = {k: normal(m, k) for k in {weight.k for weight in weights}}
     shared = {k: to_paddle(x) for k, x in inputs.items()}
     algo = weights[0].kind.algo
@@ -67,11 +59,11 @@ def _case(weights: Sequence[Weight], peers: dict[str, list[Product]], m: int) ->
         3, sum(w.bytes for w in weights) // 48 * 8, dtype=torch.bfloat16, device="cuda"
     )
 
-    def chain(products: Sequence[Product]) -> list[torch.Tensor]:
+    def chain(products: Sequence[rivals.Product]) -> list[torch.Tensor]:
         return [product(inputs[w.k]) for product, w in zip(products, weights, strict=True)]
 
     return Case(
-        f"{algo.removeprefix('weight_only_')}, M = {m}",
+        f"{model}, {algo.removeprefix('weight_only_')}, M = {m}",
         lambda: [weight.ours(shared[weight.k]) for weight in weights],
         lambda: [inputs[weight.k].double() @ weight.dense.double().T for weight in weights],
         Kernel("several", 0),
@@ -80,13 +72,29 @@ def _case(weights: Sequence[Weight], peers: dict[str, list[Product]], m: int) ->
             "its bytes": lambda: torch.add(a, b, out=c),
             **{name: functools.partial(chain, products) for name, products in peers.items()},
         },
-        slack=0 if rounds_weights(algo, m, 16) else 2.0**-8,  # The dense weights are rounded.
+        slack=0 if rounds_weights(algo, m, 32) else 2.0**-8,  # The dense weights are rounded.
     )
 
 
+def _chains(model: str, kind: Format, group_size: int) -> Iterator[Case]:
+    torch.cuda.empty_cache()
+    sizes = layer_sizes(model)
+    layers = min(MOST_LAYERS, int(MOST_WEIGHTS / sum(k * n for k, n in sizes)))
+    weights = [Weight(kind, group_size, k, n) for k, n in sizes * layers]
+    rivalled = weights if model == IN_DETAIL and kind is INT4 else []
+    int4packs = [rivals.int4pack(weight.n, weight.k, group_size) for weight in rivalled]
+    hummings = [rivals.Humming(w.dense, group_size) for w in rivalled if rivals.HAS_HUMMING]
+    for m in ROWS if model == IN_DETAIL else ROWS[:-1]:
+        peers = {"PyTorch int4": int4packs, "Humming": [each.product(m) for each in hummings]}
+        yield _case(model, weights, {name: found for name, found in peers.items() if found}, m)
+
+
 def cases() -> Iterator[Case]:
-    for kind, group_size in FORMATS:
-        torch.cuda.empty_cache()
-        weights = [Weight(kind, group_size, k, n) for k, n in SIZES]
-        peers = _peers(weights)
-        yield from (_case(weights, peers, m) for m in ROWS)
+    for model in SWEPT:
+        for kind, group_size in FORMATS if model == IN_DETAIL else FORMATS[:-1]:
+            yield from _chains(model, kind, group_size)
+
+
+def single_products() -> Iterator[Case]:
+    for k, n in (size for model in ONE_BY_ONE for size in layer_sizes(model)):
+        yield from beside_humming(Layer(n, k, 4, 128), [1, 16])

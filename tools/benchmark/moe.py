@@ -11,6 +11,7 @@ import torch
 from benchmark.harness import Case, Sample, draw, normal, to_paddle, to_torch
 from paddle_ext import ops
 from paddle_ext.check import families, reference, samples
+from paddle_ext.check.families.base import rounds_int2_experts
 from paddle_ext.formats import INT2, INT4, INT8, Format
 from paddle_ext.formats.experts import LAYERS, argument_names, ffn
 
@@ -80,6 +81,7 @@ def _case(kind: Format, tokens: int, up_gate: Stack, down: Stack) -> Case:
         by_expert, prefix_sum, *way_back = ops.moe_dispatch(x, logits, TOP_K)
         return ops.moe_combine(ffn(kind.algo, by_expert, prefix_sum, **weights), *way_back)
 
+    unrounded = kind is INT2 and not rounds_int2_experts(len(rows), EXPERTS)
     (op,) = sample.calls
     return sample.case(
         op,
@@ -87,7 +89,7 @@ def _case(kind: Format, tokens: int, up_gate: Stack, down: Stack) -> Case:
         lambda: [exact],
         floor=grouped,
         paddle_peers={"ours, with routing": with_routing},
-        slack=slack / exact.abs().max(),
+        slack=slack / exact.abs().max() + unrounded * 2.0**-7,  # The dense weights are rounded.
     )
 
 

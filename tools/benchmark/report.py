@@ -106,9 +106,13 @@ def _runs(results: Sequence[Result]) -> list[str]:
     return sorted({r.setup for r in results})
 
 
+def _setups(results: Sequence[Result]) -> str:
+    return "\n".join(f"{i}. {setup}." for i, setup in enumerate(_runs(results), 1))
+
+
 def _summary(results: Sequence[Result]) -> str:
     """Every suite in one line, with the shape on which we do worst."""
-    rows = [["Suite", "Floor", "Worst shape", "Worst", "Median", "Best", "Shapes", "Run"]]
+    rows = [["Suite", "Floor", "Worst shape", "Worst", "Median", "Best", "Shapes", "Setup"]]
     runs = _runs(results)
     for suite in dict.fromkeys(r.suite for r in results if r.suite not in ("scaling", "winx_zip")):
         ranked = sorted(select(results, suite), key=Result.speed_up)
@@ -119,20 +123,34 @@ def _summary(results: Sequence[Result]) -> str:
     return _markdown(rows, text_columns=3)
 
 
+def _chains(results: Sequence[Result]) -> str:
+    """Decoding, as our time over that of the weights' bytes, with a row for each model."""
+    models: dict[str, dict[str, Result]] = {}
+    for r in select(results, "decoding"):
+        model, _, column = r.shape.partition(", ")
+        models.setdefault(model, {})[column] = r
+    columns = [f"{algo}, M = {m}" for algo in ("int4", "int8") for m in (1, 8, 16)]
+    rows = [["Model", *columns, "int2 over int4, M = 1", "M = 8", "M = 16"]]
+    for model, found in models.items():
+        over = [1 / found[column].speed_up("its bytes") for column in columns]
+        over += [
+            found[f"int2, M = {m}"].times["ours"] / found[f"int4, M = {m}"].times["ours"]
+            for m in (1, 8, 16)
+        ]
+        rows.append([model, *(f"{ratio:.2f}" for ratio in over)])
+    return _markdown(rows)
+
+
 def fill_page(results: Sequence[Result], page: Path) -> None:
     """Fills each `<!-- name -->` ... `<!-- end -->`.
 
-    The name is `setup`, `summary`, or a suite followed by a pattern for the shapes to show.
+    The name is `setup`, `summary`, `chains`, or a suite and a pattern for the shapes to show.
     """
 
     def fill(match: re.Match[str]) -> str:
         name, _, pattern = match[1].partition(" ")
-        if name == "setup":
-            body = "\n".join(f"{i}. {setup}." for i, setup in enumerate(_runs(results), 1))
-        else:
-            body = (
-                _summary(results) if name == "summary" else _table(select(results, name, pattern))
-            )
+        whole = {"setup": _setups, "summary": _summary, "chains": _chains}
+        body = whole[name](results) if name in whole else _table(select(results, name, pattern))
         return f"<!-- {match[1]} -->\n{body}\n<!-- end -->"
 
     block = re.compile(r"<!-- ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)

@@ -51,6 +51,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "weight_only_linear_grad": weight_only.backward,
     "weight_only_linear": weight_only.forward,
     "weight_only_peers": weight_only.peers,
+    "weight_only_older_gpus": weight_only.as_older_gpus,
     "weight_only_zero_point": weight_only.zero_point,
     "weight_only_groups_of_32": weight_only.groups_of_32,
     "weight_only_fp16_scales": weight_only.fp16_scales,
@@ -63,6 +64,7 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
         for suffix in ("", "_grad")
     },
     "decoding": decoding.cases,
+    "decoding_products": decoding.single_products,
     "lora": lora.layers,
     "lora_ranks": lora.ranks,
     "linear_cross_entropy": loss.cases,

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import importlib.util
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 
+from benchmark import rivals
 from benchmark.harness import (
     Call,
     Case,
@@ -22,11 +24,15 @@ from benchmark.harness import (
     upstream_peer,
 )
 from paddle_ext import nn, ops, quant
+from paddle_ext._runtime.loading import native
 from paddle_ext.check import families
 
 WEIGHTS = [(4096, 4096), (11008, 4096), (8192, 8192)]
 ROWS = [16, 128, 512, 2048, 8192]
 RAGGED_ROWS = [1, 50, 300, 1000, 5000, 20000]
+OLDER_GPUS = {80: 163, 89: 99}  # With their KiB of shared memory.
+OLDER_WEIGHTS = [(4096, 4096), (11008, 4096), (3584, 18944)]
+OLDER_ROWS = [1, 16, 32, 64, 128, 256]
 BLOCK = 2048
 FP8_SHAPES = [(4096, 4096, 4096), (4096, 14336, 4096), (4096, 4096, 14336), (16384, 4096, 4096)]
 FP8_SHAPES += [(5000, 3584, 18944), (1024, 4096, 4096)]
@@ -103,23 +109,7 @@ class Layer:
         )
 
 
-def humming_layer(dense: torch.Tensor, group_size: int) -> Callable[[torch.Tensor], torch.Tensor]:
-    from humming.layer import HummingLayer
-
-    (n, k), config = dense.shape, {"dtype": "int4", "group_size": group_size}
-    peer = HummingLayer(
-        shape_n=n, shape_k=k, weight_config=config, torch_dtype=torch.bfloat16
-    ).cuda()
-    peer.load_from_unquantized(dense)
-    peer.transform()
-    return peer
-
-
-def _humming(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
-    return humming_layer(layer.dense, layer.group_size)
-
-
-def _torchao(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
+def _torchao(layer: Layer) -> rivals.Product:
     from torchao.prototype.hqq import triton_mixed_mm
 
     codes = layer.codes.view(torch.uint8).view(layer.k // 2, layer.n)
@@ -127,19 +117,43 @@ def _torchao(layer: Layer) -> Callable[[torch.Tensor], torch.Tensor]:
     return lambda dy: triton_mixed_mm(dy, codes, layer.scales, zeros, group_size, transposed=True)
 
 
+def beside_humming(layer: Layer, rows: Sequence[int], arch: int | None = None) -> Iterator[Case]:
+    """The forward, with no other peer."""
+    humming = rivals.Humming(layer.dense, layer.group_size) if rivals.HAS_HUMMING else None
+    for m in rows:
+        case = layer.case(m, False)
+        case.peers.clear()
+        if humming:
+            case.peers["Humming"] = functools.partial(humming.product(m, arch), normal(m, layer.k))
+        yield case
+
+
 def peers() -> Iterator[Case]:
-    """Other fused kernels, each on its own layout of a weight of the same size."""
+    """Other fused kernels."""
     layer = Layer(11008, 4096, 4, 128)
-    for name, make, backward in [("Humming", _humming, False), ("torchao", _torchao, True)]:
-        peer = make(layer) if importlib.util.find_spec(name.lower()) else None
-        for m in ROWS[:-1]:
-            case = layer.case(m, backward)
-            case.shape = f"{'backward' if backward else 'forward'}, {case.shape}"
-            if peer:
-                case.peers[name] = functools.partial(
-                    peer, normal(m, layer.n if backward else layer.k)
-                )
-            yield case
+    for case in beside_humming(layer, ROWS[:-1]):
+        yield replace(case, shape=f"forward, {case.shape}")
+    for m in ROWS[:-1]:
+        case = layer.case(m, True)
+        case.peers.clear()
+        if importlib.util.find_spec("torchao"):
+            case.peers["torchao"] = functools.partial(_torchao(layer), normal(m, layer.n))
+        yield replace(case, shape=f"backward, {case.shape}")
+
+
+def as_older_gpus() -> Iterator[Case]:
+    """Our kernels and Humming's for sm_80 and sm_89, in those GPUs' shared memory, run here."""
+    for (n, k), (arch, kib) in itertools.product(OLDER_WEIGHTS, OLDER_GPUS.items()):
+        layer, int4pack = Layer(n, k, 4, 128), rivals.int4pack(n, k, 128)
+        native().limit_arch(arch)
+        native().limit_shared_memory(kib << 10)
+        try:
+            for m, case in zip(OLDER_ROWS, beside_humming(layer, OLDER_ROWS, arch), strict=True):
+                case.peers["PyTorch int4"] = functools.partial(int4pack, normal(m, k))
+                yield replace(case, shape=f"as sm_{arch}, {n} x {k}, M = {m}")
+        finally:
+            native().limit_arch(0)
+            native().limit_shared_memory(0)
 
 
 def _cases(backward: bool) -> Iterator[Case]:
