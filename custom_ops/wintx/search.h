@@ -49,7 +49,9 @@ HOST_DEVICE float Lesser(float a, float b) { return a < b ? a : b; }
 struct Int2Search {
   using Word = uint8_t;
   static constexpr int kMaxLocal = 15, kMaxLevel = 32;
-  static constexpr Trial kTrials[] = {{1, 0}, {-1, 0}, {1, 1}, {-1, 1}, {1.18f, -1}};
+  static constexpr float kLikelyShare = 0.82f;  // A group's likeliest step, over its TopStep.
+  static constexpr Trial kTrials[] = {{1, 0}, {-1, 0}, {1, 1}, {-1, 1}, {0.8f, -1}};
+  static constexpr Trial kEstimatedTrials[] = {{kLikelyShare, 0}, {-1, 0}, {1, 1}, {-1, 1}};
 
   // In 256ths, so that every way to evaluate a code is exact and all decoders agree. Of the maps
   // that stay within 15 bits, these two did best on Gaussian samples.
@@ -59,14 +61,16 @@ struct Int2Search {
   static HOST_DEVICE Map Book(int book) { return book ? Map{30964, 284596} : Map{30962, 322769}; }
 
   static HOST_DEVICE double TopStep(double rms, double peak) {
-    return fmax(0.052 * rms, peak / 45);
+    return fmax(0.062 * rms, peak / 36);
   }
 
   // For a group that is not weighted.
   static HOST_DEVICE float Estimate(const Group& group, int book) {
     float rms, peak;
     group.Measure(rms, peak);
-    return BestOf<2, false>(group, book, fminf(fmaxf(floorf(TopStep(rms, peak)), 1), kMaxLocal - 1))
+    return BestOf<2, false>(
+               group, book,
+               fminf(fmaxf(floorf(kLikelyShare * TopStep(rms, peak)), 1), kMaxLocal - 1))
         .error;
   }
 
@@ -202,6 +206,7 @@ struct Int25Search {
   using Word = uint16_t;
   static constexpr int kMaxLocal = 8191, kMaxLevel = 4;
   static constexpr Trial kTrials[] = {{1, 0}, {-1, 0}};
+  static constexpr auto& kEstimatedTrials = kTrials;
 
   static HOST_DEVICE double TopStep(double rms, double peak) { return fmax(0.7 * rms, peak / 2.9); }
 

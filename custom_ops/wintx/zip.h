@@ -70,13 +70,8 @@ class ZipPass {
     const int64_t columns = zip_.columns, cells = zip_.groups * columns;
     RETURN_IF_ERROR(for_each(cells, kWintxGroup, Pass<kMeasure>{*this}));
     RETURN_IF_ERROR(for_each(columns, zip_.groups, Pass<kStart>{*this}));
-    for (const Trial& trial : Search::kTrials) {
-      if (estimates() && std::abs(trial.factor) != 1) continue;
-      trial_ = trial;
-      RETURN_IF_ERROR(estimates() ? for_each(cells, 1 << 15, Pass<kEstimate>{*this})
-                                  : for_each(cells, 1 << 15, Pass<kTry>{*this}));
-      RETURN_IF_ERROR(for_each(columns, zip_.groups, Pass<kKeep>{*this}));
-    }
+    RETURN_IF_ERROR(estimates() ? RunTrials<kEstimate>(Search::kEstimatedTrials, for_each)
+                                : RunTrials<kTry>(Search::kTrials, for_each));
     return for_each(CeilDiv(Max(zip_.groups, 1), 2) * columns, 1 << 15, Pass<kWrite>{*this});
   }
 
@@ -90,6 +85,16 @@ class ZipPass {
   // Estimates of the groups' errors rank signs and codebooks well if there are many groups, which
   // count equally. They cannot tell sizes of the super scale apart.
   bool estimates() const { return zip_.groups > 16 && !zip_.importance; }
+
+  template <Kind kKind, typename Trials, typename ForEach>
+  Status RunTrials(const Trials& trials, ForEach for_each) {
+    for (const Trial& trial : trials) {
+      trial_ = trial;
+      RETURN_IF_ERROR(for_each(zip_.groups * zip_.columns, 1 << 15, Pass<kKind>{*this}));
+      RETURN_IF_ERROR(for_each(zip_.columns, zip_.groups, Pass<kKeep>{*this}));
+    }
+    return {};
+  }
 
   HOST_DEVICE float WeightAt(int64_t group, int row, int64_t n) const {
     const int64_t k = (entry_ * zip_.groups + group) * kWintxGroup + row;
