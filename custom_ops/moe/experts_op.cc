@@ -18,10 +18,9 @@
 namespace paddle_ext::moe {
 namespace {
 
+using layers::IsGelu;
 using layers::Layers;
 using layers::Siblings;
-
-using layers::IsGelu;
 
 Layers StackOf(const Call& call, const char* prefix) {
   Layers layers;

@@ -103,7 +103,7 @@ class CostModel {
     }
     if (plan.shares > 0) {
       add(plan.shares, plan.steps_in_share(), 1 + Straddles(plan));
-      others += Wgmma::kReduceLaunch + Moving(Wgmma::kPartialByte * PartialBytes(plan));
+      others += Wgmma::kReduceLaunch + Moving(Wgmma::kPartialByte * PartialTraffic(plan));
     }
     return OrMemory(multiplying) + others;
   }
@@ -118,7 +118,7 @@ class CostModel {
     if (plan.shares > 0) {
       multiplying += running(plan.shares, plan.steps_in_share());
       others = Mma::kReduceLaunch + Straddles(plan) * Epilogue(plan) +
-               Moving(Mma::kPartialByte * PartialBytes(plan));
+               Moving(Mma::kPartialByte * PartialTraffic(plan));
     }
     return OrMemory(multiplying + Moving(Mma::kExposedWeightByte * WeightBytes())) + others;
   }
@@ -132,7 +132,7 @@ class CostModel {
 
   // Whether some shares have parts of two tiles.
   static bool Straddles(const Plan& plan) { return plan.shares % plan.split_tiles != 0; }
-  static double PartialBytes(const Plan& plan) {
+  static double PartialTraffic(const Plan& plan) {
     const double slots = plan.shares + Straddles(plan) * plan.split_tiles;
     return slots * plan.shape().tokens * kTileWidth * sizeof(float);
   }

@@ -124,11 +124,10 @@ bool SuitsDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu)
 // A wider tile reads the tokens less often, and a narrower one shares the work more evenly.
 int DirectWidth(const Problem& problem, const FormatCost& cost, const Gpu& gpu) {
   constexpr int kMostChannelsInNarrowTiles = 160;
-  const auto on_an_sm = [&](int width) {
-    return RoundUp(CeilDiv(problem.width, gpu.sm_count), width);
-  };
-  if (cost.has_levels) return on_an_sm(32) > 32 && problem.width >= 64 ? 64 : 32;
-  return problem.m > 8 || on_an_sm(16) > kMostChannelsInNarrowTiles ? 32 : 16;
+  const int widest = WidestDirectTile(cost), narrow = widest / 2;
+  const int64_t on_an_sm = CeilDiv(problem.width, gpu.sm_count);
+  if (cost.has_levels) return on_an_sm > narrow && problem.width >= widest ? widest : narrow;
+  return problem.m > 8 || on_an_sm > kMostChannelsInNarrowTiles ? widest : narrow;
 }
 
 // Blocks that start early crowd onto the SMs that become free first. So they get as many warps as
@@ -194,7 +193,7 @@ Plan PlanGrouped(const Problem& problem, const FormatCost& cost, int64_t groups,
                  int64_t most, bool has_dense_tiles, const Gpu& gpu) {
   if (!has_dense_tiles && cost.step_depth > 0 && mean <= (cost.has_levels ? 4 : 1)) {
     const int64_t busy = std::ceil(groups * -std::expm1(-mean));
-    return PlanDirect(problem, cost, 8, cost.has_levels ? 64 : 32, Max(busy, 2), gpu);
+    return PlanDirect(problem, cost, 8, WidestDirectTile(cost), Max(busy, 2), gpu);
   }
   Plan best{};
   double fewest = INFINITY;

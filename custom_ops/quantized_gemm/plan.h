@@ -70,13 +70,15 @@ struct FormatCost {
   bool has_extra_tiles = false;  // Its Decoder must then take narrow ones.
 };
 
-// Whether a format, on one matrix or on groups, ever gets this tile. Only those are compiled. A
-// Reader of levels does more for each step and less for each fragment, so its tiles are wider.
+// A Reader of levels does more for each step and less for each fragment, so its tiles are wider.
+constexpr int WidestDirectTile(const FormatCost& cost) { return cost.has_levels ? 64 : 32; }
+
+// Whether a format, on one matrix or on groups, ever gets this tile. Only those are compiled.
 constexpr bool IsCompiled(Mainloop mainloop, int tile, const FormatCost& cost, bool dense) {
   const TileShape shape = ShapeOf(mainloop, tile);
   if (!dense && shape.use != Use::kAlways) return false;
   if (mainloop != Mainloop::kDirect) return shape.use != Use::kExtra || cost.has_extra_tiles;
-  const int widest = cost.has_levels ? 64 : 32;
+  const int widest = WidestDirectTile(cost);
   return cost.step_depth > 0 && (shape.width == widest || (dense && shape.width == widest / 2));
 }
 

@@ -96,16 +96,16 @@ def weight_only(m, gpu=H100, bits=8, n=4096):
 
 
 def test_weight_only_products_are_fused_until_the_crossover():
-    for gpu, last, fused in [(H100, 32768, "wgmma"), (A100, 512, "mma.sync")]:
+    for gpu, last, fused in [(H100, 32768, "wgmma"), (A100, 672, "mma.sync")]:
         assert (
             weight_only(1, gpu, 4, 2048)
             == weight_only(8, gpu, 8, 2048)
             == "fused, direct, 8 tokens, 16 wide"
         )
         assert weight_only(16, gpu, 4, 2048) == "fused, direct, 16 tokens, 32 wide"
-        assert weight_only(17, gpu, 4).startswith(f"fused, {fused}")
-        assert weight_only(last, gpu, 4).startswith(f"fused, {fused}")
-        assert weight_only(32769, gpu, 4) == "dequantize, cuBLASLt"
+        for m in (17, 512, last):
+            assert weight_only(m, gpu, 4).startswith(f"fused, {fused}")
+        assert weight_only(last + 1, gpu, 4) == weight_only(32769, gpu, 4) == "dequantize, cuBLASLt"
     assert weight_only(8, bits=4, n=28672) == "fused, direct, 8 tokens, 32 wide"
     assert weight_only(16, bits=4, n=57344) == "fused, wgmma, 16 tokens"
     assert weight_only(20000, bits=4, n=11008) == "fused, wgmma, 256 tokens"

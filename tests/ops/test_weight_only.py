@@ -3,6 +3,7 @@ import itertools
 import ml_dtypes
 import numpy as np
 from support import HALVES, OpTest, also_as_sm80, also_on_gpu, forward_weight, needs_gpu
+from support.families import TILE_ROWS
 
 from paddle_ext import kernel_for, ops, quant
 from paddle_ext._runtime.loading import native
@@ -50,8 +51,8 @@ def kernels(rows, k, n):
 
 
 class TestEveryTile(WeightOnlyTest):
-    ROWS = (15, 31, 50, 90, 120, 140, 156, 170, 190, 200, 220, 250)
-    SIZES = ((ROWS, 448, 16784), (ROWS, 16832, 464), (ROWS, 2112, 2064), (ROWS, 3136, 1040))
+    SIZES = ((TILE_ROWS, 448, 16784), (TILE_ROWS, 16832, 464))
+    SIZES += ((TILE_ROWS, 2112, 2064), (TILE_ROWS, 3136, 1040))
     SIZES += (((90,), 704, 4240), ((190,), 512, 16784), ((120,), 4160, 6208), ((120,), 6208, 4160))
 
     def test_the_sizes_reach_every_tile(self):
