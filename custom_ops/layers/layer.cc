@@ -25,17 +25,16 @@ std::deque<KnownFamily>& Families() {
   return families;
 }
 
-const KnownFamily& FamilyOf(const std::string& algo, std::string_view prefix) {
+const KnownFamily& FamilyOf(const std::string& algo, std::string_view prefix, bool is_stack) {
+  const auto algos = is_stack ? &Family::stack_algos : &Family::algos;
   for (const KnownFamily& family : Families()) {
-    if (std::count(family.algos.begin(), family.algos.end(), algo)) return family;
+    if (std::count((family.*algos).begin(), (family.*algos).end(), algo)) return family;
   }
-  std::string known;
+  std::string known = is_stack ? "" : ", 'float', 'transposed'";
   for (const KnownFamily& family : Families()) {
-    for (const std::string& name : family.algos) {
-      if (name != kInterleavedInt2) known += ", '" + name + "'";
-    }
+    for (const std::string& name : family.*algos) known += ", '" + name + "'";
   }
-  Refuse(prefix, "algo is '", algo, "'; it must be one of 'float', 'transposed'", known);
+  Refuse(prefix, "algo is '", algo, "'; it must be one of", known.substr(1));
 }
 
 // The arguments whose names have this prefix, without it.
@@ -98,33 +97,29 @@ Layer::Layer(const Call& call, const WeightSteps& steps)
 Layer::Layer(const Call& whole, std::string_view prefix, bool is_stack)
     : call_(PartOf(whole, prefix)), is_stack_(is_stack) {
   const auto algo = call_.attr<std::string>("algo");
-  if (is_stack) {
-    CheckOption(whole, std::string(prefix) + "algo",
-                {"weight_only_int8", "weight_only_int4", "weight_only_int2", kInterleavedInt2});
-  } else if (algo == kInterleavedInt2) {
-    Refuse(prefix, "algo is '", algo, "'; it must be another, as only experts have that layout");
-  }
-  if (algo.empty()) return;
+  if (algo.empty() && !is_stack) return;
+  const bool is_float = !is_stack && (algo == "float" || algo == "transposed");
+  const KnownFamily* family = is_float ? nullptr : &FamilyOf(algo, prefix, is_stack);
   if (!call_["weight"]) Refuse(prefix, "weight is None; it must be a tensor");
   grads = {call_["weight_grad"], call_["bias_grad"], call_["lora_a_grad"], call_["lora_b_grad"]};
   permutation_ = call_["permutation"];
-  if (algo == "float" || algo == "transposed") {
+  if (is_float) {
     steps_ = algo == "float" ? &kFloatWeight : &kTransposedWeight;
     if (permutation_) Refuse(prefix, "permutation is given; it must be None for a float weight");
     return;
   }
-  const KnownFamily& family = FamilyOf(algo, prefix);
-  steps_ = &family.steps, call_.vocabulary = family.vocabulary;
+  steps_ = &family->steps, call_.vocabulary = family->vocabulary;
   Arg* tensors = call_.inputs.data() + (&call_["weight"] - call_.inputs.data());
-  for (size_t i = 0; i < Min(family.tensors.size(), kWeightTensors); ++i) {
-    const std::string& name = family.tensors[i];
+  for (size_t i = 0; i < Min(family->tensors.size(), kWeightTensors); ++i) {
+    const std::string& name = family->tensors[i];
     const auto needs = [&](const Input& input) { return input.name == name && !input.optional; };
-    if (!tensors[i] && std::any_of(family.op.inputs.begin(), family.op.inputs.end(), needs)) {
+    if (!tensors[i] && std::any_of(family->op.inputs.begin(), family->op.inputs.end(), needs)) {
       Refuse(prefix, name, " is None; it must be a tensor for ", algo);
     }
     tensors[i].name = name;
   }
-  call_.attrs.emplace_back(family.algo_attr, family.algo_value.empty() ? algo : family.algo_value);
+  call_.attrs.emplace_back(family->algo_attr,
+                           family->algo_value.empty() ? algo : family->algo_value);
 }
 
 Dtype Layer::CheckDtypes(const Arg& x) const {

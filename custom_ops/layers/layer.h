@@ -21,16 +21,13 @@ extern const WeightSteps kFloatWeight, kTransposedWeight;  // In float_op.cc.
 
 // The packed formats of one source file, whose `steps` read a weight as its `op` has it.
 struct Family {
-  std::vector<std::string> algos;
+  std::vector<std::string> algos, stack_algos;  // For one matrix, and for a stack of experts.
   std::string algo_attr;
   std::vector<std::string> tensors;  // The names that it has for `weight`, `packed_1` and so on.
   const WeightSteps& steps;
   const Op& op;
   std::string algo_value;  // What `steps` get as that attribute, if it is not the algo itself.
 };
-
-// The layout of FastDeploy's int2 experts, which only a stack may have.
-inline constexpr char kInterleavedInt2[] = "interleaved_int2";
 
 // Call this after `op` is registered. Returns true, so that it can initialize a static.
 bool AddFamily(Family family);

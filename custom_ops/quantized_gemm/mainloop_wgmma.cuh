@@ -128,11 +128,12 @@ struct WgmmaConsumer {
   }
 };
 
-template <typename Kernel, typename Tile, typename Consumer = WgmmaConsumer<Kernel, Tile>>
-__global__ void __launch_bounds__(Consumer::kThreads, Tile::kBlocksPerSm)
+template <typename Kernel, typename Tile>
+__global__ void __launch_bounds__((WgmmaConsumer<Kernel, Tile>::kThreads), Tile::kBlocksPerSm)
     WgmmaMainloop(const __grid_constant__ TensorMaps maps, const __grid_constant__ Kernel kernel,
                   const __grid_constant__ Plan plan, float4* partials) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
+  using Consumer = WgmmaConsumer<Kernel, Tile>;
   constexpr int kConsumers = Tile::kWarps * kWarp;
   extern __shared__ __align__(1024) uint8_t shared[];
   // Hidden from the compiler, which would otherwise derive this address anew in each iteration.

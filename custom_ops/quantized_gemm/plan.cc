@@ -113,7 +113,7 @@ bool SuitsDirect(const Problem& problem, const FormatCost& cost, const Gpu& gpu)
   if (cost.has_levels) return problem.width >= 32;
   // Sixteen tokens of int4 keep mma.sync busy, so on a large weight wgmma pays for its longer
   // start.
-  constexpr int64_t kMostWeightsPerSm = 1'200'000;
+  constexpr int64_t kMostWeightsPerSm = 2'400'000;
   const bool is_large = problem.depth * problem.width > kMostWeightsPerSm * gpu.sm_count;
   if (!is_few && cost.step_depth > kChunk && is_large && IsHopper(gpu)) return false;
   return (is_few || problem.width >= 32) && problem.depth <= kFewestDirectWarps * kLongestSum &&
@@ -134,11 +134,10 @@ int DirectWidth(const Problem& problem, const FormatCost& cost, const Gpu& gpu) 
 // let each SM hold just its share of them. Where no number does, several waves even things out.
 Plan PlanDirect(const Problem& problem, const FormatCost& cost, int tokens, int width,
                 int64_t matrices, const Gpu& gpu) {
-  constexpr int64_t kMostBlocksPerSm = 32, kPrefetchedWeightsPerSm = 48 << 10;
+  constexpr int64_t kPrefetchedWeightsPerSm = 48 << 10;
   Plan plan{Mainloop::kDirect, 0};
   while (plan.shape().tokens != tokens || plan.shape().width != width) ++plan.tile;
-  plan.tiles_across = CeilDiv(problem.width, width), plan.tiles_down = 1;
-  plan.blocks = Max(plan.tiles_across, matrices > 1 ? kMostBlocksPerSm * gpu.sm_count : 0);
+  plan.blocks = plan.tiles_across = CeilDiv(problem.width, width), plan.tiles_down = 1;
 
   const DirectLimits limits = DirectLimitsOf(plan.shape(), cost);
   const int most = limits.warps, room = most * limits.blocks_per_sm;
@@ -192,8 +191,11 @@ Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, co
 Plan PlanGrouped(const Problem& problem, const FormatCost& cost, int64_t groups, double mean,
                  int64_t most, bool has_dense_tiles, const Gpu& gpu) {
   if (!has_dense_tiles && cost.step_depth > 0 && mean <= (cost.has_levels ? 4 : 1)) {
+    constexpr int kMostBlocksPerSm = 32;
     const int64_t busy = std::ceil(groups * -std::expm1(-mean));
-    return PlanDirect(problem, cost, 8, WidestDirectTile(cost), Max(busy, 2), gpu);
+    Plan plan = PlanDirect(problem, cost, 8, WidestDirectTile(cost), busy, gpu);
+    plan.blocks = Max(plan.blocks, kMostBlocksPerSm * gpu.sm_count);
+    return plan;
   }
   Plan best{};
   double fewest = INFINITY;

@@ -25,8 +25,8 @@ __global__ void __launch_bounds__(kReduceWarps* kWarp, 8)
   const unsigned first = plan.ShareOf(split * plan.steps);
   const unsigned count = plan.ShareOf((split + 1) * plan.steps - 1) + 1 - first;
   WorkTile work = Dense::WholeTile(problem, plan, tokens, plan.whole_tiles() + split);
-  const int first_row = work.across * kTileWidth + 16 * fragment;
-  work.token += 8 * octet, work.across = 0;  // `Tile` has another width.
+  const int first_row = 16 * fragment;
+  work.token += 8 * octet;
   partials += PartialIndex(first + split, tokens, fragment, octet);
   WaitForPreviousKernel();
   // A tile that lies within one share has been stored already.
@@ -55,7 +55,7 @@ Status LaunchReduceSplits(const Problem& problem, const Epilogue& epilogue, cons
   const int tokens = plan.shape().tokens, warps = plan.split_tiles * kTileFragments * tokens / 8;
   const Grid grid{warps / kReduceWarps, kReduceWarps * kWarp, 0, 1, Start::kEarly};
   return DispatchHalf(problem.dtype, [&](auto type) {
-    using EightTokens = Tile<decltype(type), false, Epilogue::kSums, Mainloop::kDirect, 0>;
+    using EightTokens = OutputTile<decltype(type), Epilogue::kSums, 8, kTileWidth>;
     return LaunchKernel(ReduceSplits<EightTokens, Epilogue>, grid, queue, problem, epilogue, plan,
                         tokens, static_cast<const float4*>(queue.workspace));
   });

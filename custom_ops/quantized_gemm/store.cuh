@@ -15,8 +15,7 @@ template <typename Tile, typename T, typename Result>
 DEVICE void StoreOnto(const Problem& problem, const LowRankUpdate& epilogue, T* out,
                       int tokens_left, Result result) {
   constexpr int kOctets = Tile::kTokens / 8, kBatch = Min(kOctets, 16);
-  // ReduceSplits has the direct mainloop's tile in both directions.
-  const bool backward = Tile::kMainloop == Mainloop::kDirect ? problem.backward : Tile::kBackward;
+  const bool backward = Tile::IsBackward(problem);
   const int stride = 8 * problem.width;
 #pragma unroll
   for (int first = 0; first < kOctets; first += kBatch) {

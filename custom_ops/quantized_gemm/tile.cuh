@@ -16,12 +16,13 @@
 //
 // A format's Decoder<Tile> makes one fragment's registers. It has:
 //
-//   Packed                                    the Boxes of the weight that one stage holds
-//   ForEachBox(weight, origin, packed, copy)  calls copy(box, view, corner) for each of them
-//   Start(weight, origin, first_row)          begins a work tile, for rows [first_row, + 16) of A
-//   Load(weight, origin, packed, chunk)       reads the packed codes for the stage's chunk-th 64
-//                                             values of the depth from shared memory
-//   Decode(slice, a)                          dequantizes the slice-th 16 of those 64 into `a`
+//   Packed                               the Boxes of the weight that one stage holds. Its member
+//                                        ForEachBox(weight, origin, copy) calls
+//                                        copy(box, view, corner) for each of them.
+//   Start(weight, origin, first_row)     begins a work tile, for rows [first_row, + 16) of A
+//   Load(weight, origin, packed, chunk)  reads the packed codes for the stage's chunk-th 64 values
+//                                        of the depth from shared memory
+//   Decode(slice, a)                     dequantizes the slice-th 16 of those 64 into `a`
 #pragma once
 
 #include "quantized_gemm/box.cuh"
@@ -43,41 +44,21 @@ struct Lane {
   static DEVICE unsigned pair() { return index() % 4; }
 };
 
+// Where a tile's sums go in `out`, which is all that store.cuh needs to know of a tile.
+//
 // An epilogue that takes two sums needs both in one lane. Its tile therefore has two sections: 64
 // channels from the first half of the width, and the same 64 from the second. Half 0 of each
 // fragment then lies in the first section, and half 1 in the second.
-template <typename T_, bool kBackward_, int kSections_, Mainloop kMainloop_, int kIndex>
-struct Tile {
+template <typename T_, int kSections_, int kTokens_, int kWidth_>
+struct OutputTile {
   using T = T_;
-  static constexpr bool kBackward = kBackward_;
-  static constexpr Mainloop kMainloop = kMainloop_;
-  static constexpr TileShape kShape = ShapeOf(kMainloop, kIndex);
-  static constexpr int kSections = kSections_, kTokens = kShape.tokens, kDepth = kShape.depth,
-                       kWarps = kShape.warps, kBlocksPerSm = kShape.blocks_per_sm;
-  static constexpr int kWidth = kShape.width, kSectionWidth = kWidth / kSections;
-  static constexpr int kParts = kTileWidth / kWidth;  // Of each step, for as many sets of warps.
-  static constexpr int kChunks = kDepth / kChunk;
-  // In a stage, each section holds kGroups chunks of K by kChannels of W.
-  static constexpr int kGroups = (kBackward ? kWidth : kDepth) / kChunk;
-  static constexpr int kChannels = kBackward ? kDepth : kSectionWidth;
-  static_assert(kSections == 1 || (kSections == 2 && !kBackward));
+  static constexpr int kSections = kSections_, kTokens = kTokens_, kWidth = kWidth_;
+  static constexpr int kSectionWidth = kWidth / kSections;
 
   // One fragment's sums. Element 4 * i + 2 * half + j is for token 8 * i + 2 * pair + j.
   using Accumulators = float[kTokens / 2];
 
-  static HOST_DEVICE Origin OriginOf(const WorkTile& work, int step) {
-    const int along_width = work.across * kSectionWidth, along_depth = step * kDepth;
-    return kBackward ? Origin{work.matrix, along_width, along_depth}
-                     : Origin{work.matrix, along_depth, work.first_channel + along_width};
-  }
-
-  // Which part of each step this warp takes, and its place among the warps that do.
-  static DEVICE unsigned Part() {
-    return kParts > 1 ? Uniform(threadIdx.x / (kWarps / kParts * kWarp)) : 0;
-  }
-  static DEVICE unsigned WarpInPart() {
-    return (kParts > 1 ? threadIdx.x % (kWarps / kParts * kWarp) : threadIdx.x) / kWarp;
-  }
+  static DEVICE bool IsBackward(const Problem& problem) { return problem.backward; }
 
   // The section that holds one half of a fragment, and where that half starts in the section.
   static HOST_DEVICE constexpr unsigned SectionOf(unsigned half) { return half % kSections; }
@@ -96,6 +77,40 @@ struct Tile {
   }
   static DEVICE bool IsInside(const Problem& problem, const WorkTile& work, unsigned first_row) {
     return ColumnOf(work, first_row) < problem.width / kSections;
+  }
+};
+
+// The kIndex-th tile of a mainloop, in one direction.
+template <typename T, bool kBackward_, int kSums, Mainloop kMainloop_, int kIndex>
+struct Tile
+    : OutputTile<T, kSums, ShapeOf(kMainloop_, kIndex).tokens, ShapeOf(kMainloop_, kIndex).width> {
+  static constexpr bool kBackward = kBackward_;
+  static constexpr Mainloop kMainloop = kMainloop_;
+  static constexpr TileShape kShape = ShapeOf(kMainloop, kIndex);
+  static constexpr int kDepth = kShape.depth, kWarps = kShape.warps,
+                       kBlocksPerSm = kShape.blocks_per_sm;
+  static constexpr int kParts =
+      kTileWidth / kShape.width;  // Of each step, for as many sets of warps.
+  static constexpr int kChunks = kDepth / kChunk;
+  // In a stage, each section holds kGroups chunks of K by kChannels of W.
+  static constexpr int kGroups = (kBackward ? kShape.width : kDepth) / kChunk;
+  static constexpr int kChannels = kBackward ? kDepth : Tile::kSectionWidth;
+  static_assert(kSums == 1 || (kSums == 2 && !kBackward));
+
+  static DEVICE bool IsBackward(const Problem&) { return kBackward; }
+
+  static HOST_DEVICE Origin OriginOf(const WorkTile& work, int step) {
+    const int along_width = work.across * Tile::kSectionWidth, along_depth = step * kDepth;
+    return kBackward ? Origin{work.matrix, along_width, along_depth}
+                     : Origin{work.matrix, along_depth, work.first_channel + along_width};
+  }
+
+  // Which part of each step this warp takes, and its place among the warps that do.
+  static DEVICE unsigned Part() {
+    return kParts > 1 ? Uniform(threadIdx.x / (kWarps / kParts * kWarp)) : 0;
+  }
+  static DEVICE unsigned WarpInPart() {
+    return (kParts > 1 ? threadIdx.x % (kWarps / kParts * kWarp) : threadIdx.x) / kWarp;
   }
 };
 
@@ -121,7 +136,7 @@ struct Stage {
   template <typename Copy>
   HOST_DEVICE void ForEachWeightBox(const Kernel& kernel, const WorkTile& work, int step,
                                     Copy copy) {
-    DecoderOf<Kernel, Tile>::ForEachBox(kernel.weight, Tile::OriginOf(work, step), packed, copy);
+    packed.ForEachBox(kernel.weight, Tile::OriginOf(work, step), copy);
   }
 
   template <typename Copy>

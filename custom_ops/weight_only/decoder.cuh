@@ -105,30 +105,29 @@ class Format<kBits>::Decoder {
   };
 
  public:
-  using Packed = std::conditional_t<kZeroPoints, WithZeroPoints, Symmetric>;
-
-  // The codes of a stack lie as those of one wider matrix would.
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const PackedWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    const int64_t tiles = weight.k / kTileDepth;
-    const int rows = weight.n / L::kTileChannels, scale_rows = weight.scale_rows();
-    const View codes{weight.codes,       kTileBytes, weight.matrices * rows,
-                     tiles * kTileBytes, tiles,      kTileBytes};
-    const View scales{weight.scale, 2 * weight.n, weight.matrices * scale_rows};
-    const int scale_row = origin.matrix * scale_rows + weight.ScaleRow(origin.k);
-    UNROLL
-    for (int section = 0; section < Tile::kSections; ++section) {
-      const int channel = origin.channel + section * (weight.n / Tile::kSections);
-      copy(packed.codes[section], codes,
-           Corner{0, origin.matrix * rows + channel / L::kTileChannels, origin.k / kTileDepth});
-      copy(packed.scales[section], scales, Corner{2 * channel, scale_row});
+  struct Packed : std::conditional_t<kZeroPoints, WithZeroPoints, Symmetric> {
+    // The codes of a stack lie as those of one wider matrix would.
+    template <typename Copy>
+    HOST_DEVICE void ForEachBox(const PackedWeight& weight, const Origin& origin, Copy copy) {
+      const int64_t tiles = weight.k / kTileDepth;
+      const int rows = weight.n / L::kTileChannels, scale_rows = weight.scale_rows();
+      const View codes{weight.codes,       kTileBytes, weight.matrices * rows,
+                       tiles * kTileBytes, tiles,      kTileBytes};
+      const View scales{weight.scale, 2 * weight.n, weight.matrices * scale_rows};
+      const int scale_row = origin.matrix * scale_rows + weight.ScaleRow(origin.k);
+      UNROLL
+      for (int section = 0; section < Tile::kSections; ++section) {
+        const int channel = origin.channel + section * (weight.n / Tile::kSections);
+        copy(this->codes[section], codes,
+             Corner{0, origin.matrix * rows + channel / L::kTileChannels, origin.k / kTileDepth});
+        copy(this->scales[section], scales, Corner{2 * channel, scale_row});
+      }
+      if constexpr (kZeroPoints) {
+        copy(this->zero_points, View{weight.zero_point, weight.n, 1, weight.n, scales.rows},
+             Corner{origin.channel, 0, scale_row});
+      }
     }
-    if constexpr (kZeroPoints) {
-      copy(packed.zero_points, View{weight.zero_point, weight.n, 1, weight.n, scales.rows},
-           Corner{origin.channel, 0, scale_row});
-    }
-  }
+  };
 
   DEVICE void Start(const PackedWeight&, const Origin&, unsigned first_row) {
     first_row_ = first_row;

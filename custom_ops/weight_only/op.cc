@@ -240,8 +240,12 @@ const bool kRegistered[] = {
     Register<kQuantize>(),
     Register<kDequantize>(),
     Register<kConvert>(),
-    layers::AddFamily(
-        {{"weight_only_int8", "weight_only_int4"}, "algo", kAsymmetric, Linear::kWeight, kLayer})};
+    layers::AddFamily({{"weight_only_int8", "weight_only_int4"},
+                       {"weight_only_int8", "weight_only_int4"},
+                       "algo",
+                       kAsymmetric,
+                       Linear::kWeight,
+                       kLayer})};
 
 }  // namespace
 }  // namespace paddle_ext::weight_only

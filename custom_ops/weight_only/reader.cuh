@@ -45,6 +45,7 @@ class Format<kBits>::Reader {
   DEVICE Reader(const PackedWeight& weight, const Origin& origin, int k, int stride)
       : weight_(weight), k_(k + Lane::pair() * L::kPieceDepth), stride_(stride) {
     const int64_t channel = origin.channel + Lane::row();
+    // This is scale_rows(), without its division.
     const int64_t scale = origin.matrix * (weight.ScaleRow(weight.k - 1) + 1) * weight.n + channel;
     codes_ = weight.codes + L::PieceOffset(0, origin.matrix * weight.n + channel, weight.k);
     scales_ = static_cast<const T*>(weight.scale) + scale;

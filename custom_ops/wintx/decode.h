@@ -31,7 +31,8 @@ HOST_DEVICE uint32_t Code(uint8_t byte, float code_scale, float code_zp) {
 }
 
 // A code holds four rows, in overlapping 6-bit windows.
-HOST_DEVICE float Level(uint32_t code, int row) { return Field<6>(code, 9 - 3 * row, 32); }
+HOST_DEVICE constexpr int Shift(int row) { return 9 - 3 * row; }
+HOST_DEVICE float Level(uint32_t code, int row) { return Field<6>(code, Shift(row), 32); }
 
 HOST_DEVICE int LocalScale(uint8_t byte, int64_t nibble) {
   return byte >> (nibble % 2 == 0 ? 4 : 0) & 15;
@@ -41,14 +42,14 @@ HOST_DEVICE int LocalScale(uint8_t byte, int64_t nibble) {
 
 namespace int25_format {
 
-inline constexpr int kRowsPerWord = 7, kScaleWord = 9;
+inline constexpr int kRowsPerWord = 7, kScaleWord = 9, kScaleBits = 13;
 
 // A word holds seven rows in overlapping 3-bit windows, at bits 13, 11, 9, 6, 4, 2 and 0.
 HOST_DEVICE constexpr int Shift(int row) { return (row < 3 ? 13 : 12) - 2 * row; }
 HOST_DEVICE float Level(uint16_t word, int row) { return Field<3>(word, Shift(row), 4); }
 
 // The last word of a group holds row 63, and the scale below it.
-HOST_DEVICE int LocalScale(uint16_t word) { return word & 0x1fff; }
+HOST_DEVICE int LocalScale(uint16_t word) { return word & ((1 << kScaleBits) - 1); }
 
 }  // namespace int25_format
 

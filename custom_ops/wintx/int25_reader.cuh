@@ -92,7 +92,7 @@ class Int25Reader {
   }
 
   DEVICE float LocalScale(const Piece& piece, int row) const {
-    return Field<13>(piece.last[1].at[row / 2] >> row % 2 * 16, 0);
+    return Field<kScaleBits>(piece.last[1].at[row / 2] >> row % 2 * 16, 0);
   }
 
   DEVICE float SuperScale(int row) const { return Widen(supers_[row]); }

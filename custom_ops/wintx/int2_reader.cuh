@@ -23,7 +23,7 @@ class Int2Levels {
   // A window is masked into the mantissa of the power of two in which its lowest bit is worth 1.
   // That power is at most 128, since the sums lose as many bits as the offset is larger than a
   // level.
-  static constexpr int Shift(int pair) { return 9 - 3 * (pair % 4); }
+  static constexpr int Shift(int pair) { return int2_format::Shift(pair % 4); }
   static constexpr int Place(int pair) {
     return Clamp(Shift(pair), P::kMantissa - 7, P::kMantissa - 6);
   }

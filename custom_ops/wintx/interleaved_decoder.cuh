@@ -39,12 +39,6 @@ class InterleavedForward {
  public:
   using Packed = InterleavedCodes<Tile>;
 
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin, copy);
-  }
-
   DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
     const int64_t section_size = weight.columns / Tile::kSections;
     first_row_ = first_row;
@@ -101,12 +95,6 @@ class InterleavedBackward {
 
  public:
   using Packed = WithChannels<Tile, InterleavedCodes<Tile>>;
-
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin, copy);
-  }
 
   DEVICE void Start(const WintxWeight&, const Origin&, unsigned first_row) {
     first_row_ = first_row;

@@ -35,12 +35,6 @@ class Int2Forward {
  public:
   using Packed = Codes<Tile>;
 
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin, copy);
-  }
-
   DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
     first_row_ = first_row;
     const int width = weight.columns;
@@ -96,12 +90,6 @@ class Int2Backward {
  public:
   using Packed = WithChannels<Tile, Codes<Tile>>;
 
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin, copy);
-  }
-
   DEVICE void Start(const WintxWeight&, const Origin&, unsigned first_row) {
     first_row_ = first_row;
   }
@@ -130,7 +118,7 @@ class Int2Backward {
 #pragma unroll
       for (int lower = 0; lower < 2; ++lower) {
         const uint32_t both = FromLane(codes_[slice], owner + 16 * lower + 2 * later);
-        a[2 * later + lower] = steps.Times(both >> (9 - 3 * (Lane::row() % 4)));
+        a[2 * later + lower] = steps.Times(both >> int2_format::Shift(Lane::row() % 4));
       }
     }
   }

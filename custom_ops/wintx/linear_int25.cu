@@ -29,11 +29,11 @@ struct Words {
   Box<128, kWords * Tile::kGroups> at[Tile::kChannels / 64];
 
   template <typename Copy>
-  HOST_DEVICE void ForEachBox(const WintxWeight& weight, int k, int n, Copy copy) {
+  HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin, Copy copy) {
     UNROLL
     for (int i = 0; i < Tile::kChannels / 64; ++i) {
       copy(at[i], View{weight.zipped, 2 * weight.columns, kWords * weight.groups},
-           Corner{2 * (n + 64 * i), k / kChunk * kWords});
+           Corner{2 * (origin.channel + 64 * i), origin.k / kChunk * kWords});
     }
   }
 };
@@ -45,12 +45,6 @@ class Int25Forward {
 
  public:
   using Packed = Words<Tile>;
-
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    packed.ForEachBox(weight, origin.k, origin.channel, copy);
-  }
 
   DEVICE void Start(const WintxWeight& weight, const Origin& origin, unsigned first_row) {
     first_row_ = first_row;
@@ -104,15 +98,13 @@ class Int25Backward {
  public:
   struct Packed : Words<Tile> {
     Box<2 * Tile::kChannels> super;
-  };
 
-  template <typename Copy>
-  static HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin,
-                                     Packed& packed, Copy copy) {
-    const int n = origin.channel;
-    packed.ForEachBox(weight, origin.k, n, copy);
-    copy(packed.super, View{weight.super_scale, 2 * weight.columns}, Corner{2 * n});
-  }
+    template <typename Copy>
+    HOST_DEVICE void ForEachBox(const WintxWeight& weight, const Origin& origin, Copy copy) {
+      Words<Tile>::ForEachBox(weight, origin, copy);
+      copy(super, View{weight.super_scale, 2 * weight.columns}, Corner{2 * origin.channel});
+    }
+  };
 
   DEVICE void Start(const WintxWeight&, const Origin&, unsigned first_row) {
     first_row_ = first_row;

@@ -204,9 +204,8 @@ struct Int2Search {
 // searched on a coarse grid, and then on a fine one around the best.
 struct Int25Search {
   using Word = uint16_t;
-  static constexpr int kMaxLocal = 8191, kMaxLevel = 4;
+  static constexpr int kMaxLocal = (1 << int25_format::kScaleBits) - 1, kMaxLevel = 4;
   static constexpr Trial kTrials[] = {{1, 0}, {-1, 0}};
-  static constexpr auto& kEstimatedTrials = kTrials;
 
   static HOST_DEVICE double TopStep(double rms, double peak) { return fmax(0.7 * rms, peak / 2.9); }
 
@@ -280,8 +279,6 @@ struct Int25Search {
     }
     return best;
   }
-
-  static HOST_DEVICE float Estimate(const Group& group, int) { return BestLocal(group, 0).error; }
 
   static HOST_DEVICE void Write(const Group& group, int, int local, Word* out, int64_t stride) {
     Trellis<1>().Run(group, {1.0f / Max(local, 1)}, [&](int word, int bits) {

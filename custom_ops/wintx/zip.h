@@ -70,8 +70,7 @@ class ZipPass {
     const int64_t columns = zip_.columns, cells = zip_.groups * columns;
     RETURN_IF_ERROR(for_each(cells, kWintxGroup, Pass<kMeasure>{*this}));
     RETURN_IF_ERROR(for_each(columns, zip_.groups, Pass<kStart>{*this}));
-    RETURN_IF_ERROR(estimates() ? RunTrials<kEstimate>(Search::kEstimatedTrials, for_each)
-                                : RunTrials<kTry>(Search::kTrials, for_each));
+    RETURN_IF_ERROR(ChooseCandidates(for_each));
     return for_each(CeilDiv(Max(zip_.groups, 1), 2) * columns, 1 << 15, Pass<kWrite>{*this});
   }
 
@@ -79,12 +78,20 @@ class ZipPass {
   struct Pass;
 
  private:
+  static constexpr bool kIsInt2 = std::is_same_v<Search, Int2Search>;
   static constexpr float kSmallest = std::is_same_v<T, Half> ? 0x1p-24f : 0x1p-133f;
   static constexpr float kLargest = std::is_same_v<T, Half> ? 65504 : 0x1.fep127f;
 
   // Estimates of the groups' errors rank signs and codebooks well if there are many groups, which
   // count equally. They cannot tell sizes of the super scale apart.
-  bool estimates() const { return zip_.groups > 16 && !zip_.importance; }
+  template <typename ForEach>
+  Status ChooseCandidates(ForEach for_each) {
+    if constexpr (kIsInt2) {
+      if (zip_.groups > 16 && !zip_.importance)
+        return RunTrials<kEstimate>(Search::kEstimatedTrials, for_each);
+    }
+    return RunTrials<kTry>(Search::kTrials, for_each);
+  }
 
   template <Kind kKind, typename Trials, typename ForEach>
   Status RunTrials(const Trials& trials, ForEach for_each) {
@@ -158,8 +165,12 @@ class ZipPass {
   HOST_DEVICE void Try(int64_t group, int64_t n) const {
     const auto [super, book] = CandidateFor(n);
     const Group values = Load(group, n, super);
-    const double error =
-        kEstimates ? Search::Estimate(values, book) : Search::BestLocal(values, book).error;
+    double error;
+    if constexpr (kEstimates) {
+      error = Search::Estimate(values, book);
+    } else {
+      error = Search::BestLocal(values, book).error;
+    }
     scratch_.by_group[group * zip_.columns + n] = error * super * super;
   }
 
@@ -185,7 +196,7 @@ class ZipPass {
       nibbles |= local << (group % 2 ? 0 : 4);
     }
     if (pair == 0) static_cast<T*>(zip_.super_scale)[own] = Narrow<T>(super);
-    if constexpr (std::is_same_v<Search, Int2Search>) {
+    if constexpr (kIsInt2) {
       const int64_t pairs = CeilDiv(zip_.groups, 2);
       if (pair < pairs) zip_.local_scale[(entry_ * pairs + pair) * columns + n] = nibbles;
       if (pair == 0) zip_.code_scale[own] = Search::Book(book).scale / 256.0f;

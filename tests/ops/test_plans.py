@@ -107,7 +107,8 @@ def test_weight_only_products_are_fused_until_the_crossover():
             assert weight_only(m, gpu, 4).startswith(f"fused, {fused}")
         assert weight_only(last + 1, gpu, 4) == weight_only(32769, gpu, 4) == "dequantize, cuBLASLt"
     assert weight_only(8, bits=4, n=28672) == "fused, direct, 8 tokens, 32 wide"
-    assert weight_only(16, bits=4, n=57344) == "fused, wgmma, 16 tokens"
+    assert weight_only(16, bits=4, n=57344) == "fused, direct, 16 tokens, 32 wide"
+    assert weight_only(16, bits=4, n=114688) == "fused, wgmma, 16 tokens"
     assert weight_only(20000, bits=4, n=11008) == "fused, wgmma, 256 tokens"
     assert weight_only(17, Gpu(120, 170, 99 * 1024)).startswith("fused, mma.sync")
 
