@@ -57,7 +57,7 @@ def _alone(case: Case) -> Case:
 
 def weight_only(bits: int, backward: bool) -> Iterator[Case]:
     for m, n, k in dict.fromkeys(sizes(MODELS, 1)):
-        yield _alone(Layer(n, k, bits, 128 if bits == 4 else -1).case(m, backward))
+        yield Layer(n, k, bits, 128 if bits == 4 else -1).case(m, backward)
 
 
 def linear() -> Iterator[Case]:

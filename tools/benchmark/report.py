@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchmark import markdown
+
 FIELDS = ["suite", "shape", "kernel", "workspace_bytes", "contender", "microseconds", "setup"]
 FIELDS += ["peak_bytes"]
 
@@ -84,11 +86,6 @@ def rivals(results: Sequence[Result]) -> list[str]:
     return [name for name in names if not name.startswith("ours")]
 
 
-def _markdown(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    rule = ["---"] * text_columns + ["--:"] * (len(rows[0]) - text_columns)
-    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], rule, *rows[1:]])
-
-
 def _table(results: Sequence[Result]) -> str:
     """Our time, and our speed-up over each of the others."""
     names, floor = rivals(results), floor_of(results[0].suite)
@@ -99,7 +96,7 @@ def _table(results: Sequence[Result]) -> str:
         speed_ups = [f"{r.speed_up(name):.2f}" if name in r.times else "" for name in names]
         sizes = [f"{r.peak_bytes[name] / 2**20:.0f}" for name in peaks]
         rows.append([r.shape, f"{r.times['ours']:.1f}", *speed_ups, *sizes])
-    return _markdown(rows)
+    return markdown.table(rows)
 
 
 def _runs(results: Sequence[Result]) -> list[str]:
@@ -120,7 +117,7 @@ def _summary(results: Sequence[Result]) -> str:
         spread = (f"{v:.2f}" for v in (values[0], statistics.median(values), values[-1]))
         counts = str(len(ranked)), str(runs.index(ranked[0].setup) + 1)
         rows.append([f"`{suite}`", floor_of(suite), ranked[0].shape, *spread, *counts])
-    return _markdown(rows, text_columns=3)
+    return markdown.table(rows, text_columns=3)
 
 
 def _chains(results: Sequence[Result]) -> str:
@@ -138,20 +135,15 @@ def _chains(results: Sequence[Result]) -> str:
             for m in (1, 8, 16)
         ]
         rows.append([model, *(f"{ratio:.2f}" for ratio in over)])
-    return _markdown(rows)
+    return markdown.table(rows)
 
 
 def fill_page(results: Sequence[Result], page: Path) -> None:
-    """Fills each `<!-- name -->` ... `<!-- end -->`.
+    """A block is named `setup`, `summary`, `chains`, or a suite and a pattern for its shapes."""
 
-    The name is `setup`, `summary`, `chains`, or a suite and a pattern for the shapes to show.
-    """
-
-    def fill(match: re.Match[str]) -> str:
-        name, _, pattern = match[1].partition(" ")
+    def body_of(block: str) -> str:
+        name, _, pattern = block.partition(" ")
         whole = {"setup": _setups, "summary": _summary, "chains": _chains}
-        body = whole[name](results) if name in whole else _table(select(results, name, pattern))
-        return f"<!-- {match[1]} -->\n{body}\n<!-- end -->"
+        return whole[name](results) if name in whole else _table(select(results, name, pattern))
 
-    block = re.compile(r"<!-- ([^\n]+) -->\n.*?<!-- end -->", re.DOTALL)
-    page.write_text(block.sub(fill, page.read_text()))
+    markdown.fill_blocks(page, body_of)

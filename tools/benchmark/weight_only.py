@@ -79,7 +79,7 @@ class Layer:
         )
         return out
 
-    def case(self, m: int, backward: bool) -> Case:
+    def case(self, m: int, backward: bool, with_upstream: bool = False) -> Case:
         family = families.WeightOnly(
             rows=m,
             k=self.k,
@@ -95,8 +95,10 @@ class Layer:
         def product(weight: torch.Tensor) -> torch.Tensor:
             return dy.to(weight.dtype) @ weight if backward else x.to(weight.dtype) @ weight.T
 
-        peers: dict[str, Call] = {"upstream's steps": lambda: product(self._dequantized())}
-        if backward and self.group_size < 0:  # Paddle's gradient takes no groups.
+        peers: dict[str, Call] = {}
+        if with_upstream:
+            peers["upstream's steps"] = lambda: product(self._dequantized())
+        if with_upstream and backward and self.group_size < 0:  # Paddle's gradient takes no groups.
             tensors = (self.codes, self.scales, dy, torch.empty_like(x))
             sizes = (m, self.k, self.n, self.bits)
             peers |= upstream_peer("weight_only_linear_grad", self.dense.nbytes, *tensors, *sizes)
@@ -118,11 +120,9 @@ def _torchao(layer: Layer) -> rivals.Product:
 
 
 def beside_humming(layer: Layer, rows: Sequence[int], arch: int | None = None) -> Iterator[Case]:
-    """The forward, with no other peer."""
     humming = rivals.Humming(layer.dense, layer.group_size) if rivals.HAS_HUMMING else None
     for m in rows:
         case = layer.case(m, False)
-        case.peers.clear()
         if humming:
             case.peers["Humming"] = functools.partial(humming.product(m, arch), normal(m, layer.k))
         yield case
@@ -135,7 +135,6 @@ def peers() -> Iterator[Case]:
         yield replace(case, shape=f"forward, {case.shape}")
     for m in ROWS[:-1]:
         case = layer.case(m, True)
-        case.peers.clear()
         if importlib.util.find_spec("torchao"):
             case.peers["torchao"] = functools.partial(_torchao(layer), normal(m, layer.n))
         yield replace(case, shape=f"backward, {case.shape}")
@@ -159,12 +158,14 @@ def as_older_gpus() -> Iterator[Case]:
 def _cases(backward: bool) -> Iterator[Case]:
     for (n, k), bits in itertools.product(WEIGHTS, (4, 8)):
         layer = Layer(n, k, bits)
-        yield from (layer.case(m, backward) for m in ROWS)
+        yield from (layer.case(m, backward, with_upstream=True) for m in ROWS)
     for bits in (4, 8):
-        yield from (Layer(11008, 4096, bits).case(m, backward) for m in RAGGED_ROWS)
+        yield from (
+            Layer(11008, 4096, bits).case(m, backward, with_upstream=True) for m in RAGGED_ROWS
+        )
     for bits, group_size in [(4, 64), (8, 128)]:
         layer = Layer(11008, 4096, bits, group_size)
-        yield from (layer.case(m, backward) for m in ROWS[:-1])
+        yield from (layer.case(m, backward, with_upstream=True) for m in ROWS[:-1])
 
 
 def _fp8_case(layer: Layer, m: int) -> Case:
@@ -237,7 +238,7 @@ def groups_of_32() -> Iterator[Case]:
         for m, backward in itertools.product([1, 8, 40, *ROWS], (False, True)):
             case = layer.case(m, backward)
             case.shape = f"{'backward' if backward else 'forward'}, {case.shape}"
-            case.peers, case.paddle_peers = {}, {"groups of 128": usual.case(m, backward).ours}
+            case.paddle_peers = {"groups of 128": usual.case(m, backward).ours}
             yield case
 
 

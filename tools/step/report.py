@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
+
+from benchmark import markdown
 
 from step.plan import RUNS, Run
 
@@ -18,15 +19,11 @@ def label_of(run: Run) -> str:
     return f"{run.batch} x {run.length}" + (", recompute" if run.recomputes else "")
 
 
-def _markdown(rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
 def _table(results: Results, column: int) -> str:
     """Of the times for column 0, and of the peaks for column 1."""
     measured = {name for model in results["models"].values() for name in model["runs"]}
     names = [name for name in ["floor"] * (1 - column) + list(COLOURS) if name in measured]
-    rows = [["Model", "Tokens", *names], ["---"] * 2 + ["--:"] * len(names)]
+    rows = [["Model", "Tokens", *names]]
     for model_name, model in results["models"].items():
         for label in map(label_of, SHOWN):
             found = (model["runs"].get(name, {}).get(label) for name in names)
@@ -35,32 +32,28 @@ def _table(results: Results, column: int) -> str:
                 for pair in found
             ]
             rows.append([model_name, label, *cells])
-    return _markdown(rows)
+    return markdown.table(rows, text_columns=2)
 
 
 def _curves(results: Results) -> str:
     fused, separate = results["curves"]
     steps = [0, *range(9, len(fused), 10)]
-    rows = [["Step", *(str(step + 1) for step in steps)], ["---"] + ["--:"] * len(steps)]
+    rows = [["Step", *(str(step + 1) for step in steps)]]
     for name, curve in [("Fused", fused), ("Separate layers", separate)]:
         rows.append([name, *(f"{curve[step]:.3f}" for step in steps)])
     gap = max(abs(a - b) for a, b in zip(fused, separate, strict=True))
-    table = _markdown(rows)
+    table = markdown.table(rows)
     return f"{table}\n\nAt no step do the two differ by more than {gap:.3f}."
 
 
 def _experts(results: Results) -> str:
-    rows = [
-        ["Layers", "Contender", "Trained values", "ms", "Peak GiB"],
-        ["--:", "---", *["--:"] * 3],
-    ]
+    rows = [["Contender", "Layers", "Trained values", "ms", "Peak GiB"]]
     for name, layers, values, ms, peak in results["experts"]:
-        rows.append([str(layers), name, f"{values / 1e6:.1f}M", f"{ms:.0f}", f"{peak / 2**30:.2f}"])
-    return _markdown(rows)
+        rows.append([name, str(layers), f"{values / 1e6:.1f}M", f"{ms:.0f}", f"{peak / 2**30:.2f}"])
+    return markdown.table(rows)
 
 
 def fill_page(results: Results, page: Path) -> None:
-    """Fills each `<!-- name -->` ... `<!-- end -->`."""
     hosts = (f"- {name}: {model['host']:.0f} ms" for name, model in results["models"].items())
     bodies = {
         "setup": f"{results['setup']}.",
@@ -70,10 +63,7 @@ def fill_page(results: Results, page: Path) -> None:
         "experts": _experts(results),
         "curves": _curves(results),
     }
-    block = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    page.write_text(
-        block.sub(lambda m: f"<!-- {m[1]} -->\n{bodies[m[1]]}\n<!-- end -->", page.read_text())
-    )
+    markdown.fill_blocks(page, bodies.__getitem__)
 
 
 def draw(results: Results, path: Path) -> None:
