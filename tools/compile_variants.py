@@ -48,10 +48,11 @@ def commands(unit: Unit) -> Iterator[list[str]]:
     if "-DPADDLE_WITH_CUDA" in unit.flags:
         yield unit.command("-fsyntax-only")
     for archs in variants(unit.source) if unit.source.suffix == ".cu" else []:
-        # The PTX is made once and assembled for each, and no host code is compiled.
+        # The PTX is made once and assembled for each, and no host code is compiled. Nothing runs
+        # the result, so it is not optimized, which more than halves the time.
         codes = ",".join(f"sm_{arch}" for arch in archs)
         flags = [flag for flag in unit.flags if flag != "-c" and not flag.startswith("-gencode")]
-        flags += ["-fatbin", f"-gencode=arch=compute_{archs[0]},code=[{codes}]"]
+        flags += ["-fatbin", "--Ofast-compile=max", f"-gencode=arch=compute_{archs[0]},code=[{codes}]"]
         yield dataclasses.replace(unit, flags=tuple(flags)).command()
 
 
