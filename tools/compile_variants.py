@@ -52,7 +52,11 @@ def commands(unit: Unit) -> Iterator[list[str]]:
         # the result, so it is not optimized, which more than halves the time.
         codes = ",".join(f"sm_{arch}" for arch in archs)
         flags = [flag for flag in unit.flags if flag != "-c" and not flag.startswith("-gencode")]
-        flags += ["-fatbin", "--Ofast-compile=max", f"-gencode=arch=compute_{archs[0]},code=[{codes}]"]
+        flags += [
+            "-fatbin",
+            "--Ofast-compile=max",
+            f"-gencode=arch=compute_{archs[0]},code=[{codes}]",
+        ]
         yield dataclasses.replace(unit, flags=tuple(flags)).command()
 
 
