@@ -12,6 +12,7 @@ from benchmark import rivals
 from benchmark.harness import Case, draw, normal, to_paddle, to_torch
 from benchmark.random_sizes import MODELS
 from benchmark.weight_only import Layer, beside_humming
+from benchmark.wintx import unrounded
 from paddle_ext._runtime.compat import Tensor
 from paddle_ext.check import samples
 from paddle_ext.check.families.base import rounds_weights
@@ -47,6 +48,11 @@ class Weight:
     def ours(self, x: Tensor) -> Tensor:
         return self.kind.linear(x, self.packed, None, (self.k, self.n))
 
+    def exact(self, x: torch.Tensor) -> torch.Tensor:
+        if rounds_weights(self.kind.algo, len(x), self.n):
+            return x.double() @ self.dense.double().T
+        return x.double() @ unrounded(self.kind, self.packed)
+
 
 def _case(
     model: str, weights: Sequence[Weight], peers: dict[str, list[rivals.Product]], m: int
@@ -65,14 +71,13 @@ def _case(
     return Case(
         f"{model}, {algo.removeprefix('weight_only_')}, M = {m}",
         lambda: [weight.ours(shared[weight.k]) for weight in weights],
-        lambda: [inputs[weight.k].double() @ weight.dense.double().T for weight in weights],
+        lambda: [weight.exact(inputs[weight.k]) for weight in weights],
         Kernel("several", 0),
         floor=lambda: [inputs[weight.k] @ weight.dense.T for weight in weights],
         peers={
             "its bytes": lambda: torch.add(a, b, out=c),
             **{name: functools.partial(chain, products) for name, products in peers.items()},
         },
-        slack=0 if rounds_weights(algo, m, 32) else 2.0**-8,  # The dense weights are rounded.
     )
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from benchmark.harness import Case, Sample, draw, normal, to_paddle, to_torch
+from benchmark.wintx import unrounded
 from paddle_ext import ops
 from paddle_ext.check import families, reference, samples
 from paddle_ext.check.families.base import rounds_int2_experts
@@ -25,15 +26,21 @@ class Stack:
     def __init__(self, kind: Format, layer: str, k: int, n: int) -> None:
         codes, *scales = draw(samples.expert_stack(kind, EXPERTS, k, n, "bfloat16")).values()
         self.dense = torch.empty(EXPERTS, k, n, dtype=torch.bfloat16, device="cuda")
-        for e in range(EXPERTS):
-            matrix = kind.tensors(*(to_paddle(tensor[e]) for tensor in (codes, *scales)))
+        self.matrices = [
+            kind.tensors(*(to_paddle(tensor[e]) for tensor in (codes, *scales)))
+            for e in range(EXPERTS)
+        ]
+        for e, matrix in enumerate(self.matrices):
             self.dense[e] = to_torch(kind.unpack(matrix))
             torch.cuda.synchronize()  # Before Paddle reuses that memory.
         if kind is INT2:  # These were the plain layout, and shuffled rows.
-            order = torch.from_numpy(reference.unshuffle(np.arange(k)[:, None])[:, 0]).cuda()
+            self.order = torch.from_numpy(reference.unshuffle(np.arange(k)[:, None])[:, 0]).cuda()
             blocks = codes.view(EXPERTS, k // 64, 16, n // 8, 8).permute(0, 3, 1, 4, 2)
-            self.dense, codes = self.dense[:, order], blocks.reshape(codes.shape)
+            self.dense, codes = self.dense[:, self.order], blocks.reshape(codes.shape)
         self.tensors = dict(zip(argument_names(kind, layer), (codes, *scales), strict=True))
+
+    def exact(self, e: int, rounded: bool) -> torch.Tensor:
+        return self.dense[e].double() if rounded else unrounded(INT2, self.matrices[e])[self.order]
 
 
 def _swiglu(h: torch.Tensor) -> torch.Tensor:
@@ -41,14 +48,14 @@ def _swiglu(h: torch.Tensor) -> torch.Tensor:
 
 
 def _exact(
-    rows: torch.Tensor, ends: torch.Tensor, up_gate: torch.Tensor, down: torch.Tensor
+    rows: torch.Tensor, ends: torch.Tensor, up_gate: Stack, down: Stack, rounded: bool
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The result, and how far it may move if any two activations of a row round otherwise."""
     results, slacks = [], []
     for e, x in enumerate(rows.double().tensor_split(ends[:-1].tolist())):
-        a = _swiglu((x @ up_gate[e].double()).bfloat16().double()).bfloat16().double()
-        results.append(a @ down[e].double())
-        slacks.append(2**-5 * a.abs().amax(1, keepdim=True) * down[e].abs().amax(0))
+        a = _swiglu((x @ up_gate.exact(e, rounded)).bfloat16().double()).bfloat16().double()
+        results.append(a @ down.exact(e, rounded))
+        slacks.append(2**-5 * a.abs().amax(1, keepdim=True) * down.dense[e].abs().amax(0))
     return torch.cat(results), torch.cat(slacks)
 
 
@@ -71,7 +78,8 @@ def _case(kind: Format, tokens: int, up_gate: Stack, down: Stack) -> Case:
     sample = Sample(family, x=rows, counts=counts, **up_gate.tensors, **down.tensors)
     weights = {name: t for name, t in sample.paddle.items() if name.startswith(LAYERS)}
     ends, activations = counts.int(), normal(len(rows), INNER)
-    exact, slack = _exact(rows, ends, up_gate.dense, down.dense)
+    rounded = kind is not INT2 or rounds_int2_experts(len(rows), EXPERTS)
+    exact, slack = _exact(rows, ends, up_gate, down, rounded)
 
     def grouped() -> None:
         torch._grouped_mm(rows, up_gate.dense, ends)
@@ -81,7 +89,6 @@ def _case(kind: Format, tokens: int, up_gate: Stack, down: Stack) -> Case:
         by_expert, prefix_sum, *way_back = ops.moe_dispatch(x, logits, TOP_K)
         return ops.moe_combine(ffn(kind.algo, by_expert, prefix_sum, **weights), *way_back)
 
-    unrounded = kind is INT2 and not rounds_int2_experts(len(rows), EXPERTS)
     (op,) = sample.calls
     return sample.case(
         op,
@@ -89,7 +96,7 @@ def _case(kind: Format, tokens: int, up_gate: Stack, down: Stack) -> Case:
         lambda: [exact],
         floor=grouped,
         paddle_peers={"ours, with routing": with_routing},
-        slack=slack / exact.abs().max() + unrounded * 2.0**-7,  # The dense weights are rounded.
+        slack=slack / exact.abs().max(),
     )
 
 
