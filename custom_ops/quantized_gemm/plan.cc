@@ -135,6 +135,10 @@ int DirectWidth(const Problem& problem, const FormatCost& cost, const Gpu& gpu) 
 Plan PlanDirect(const Problem& problem, const FormatCost& cost, int tokens, int width,
                 int64_t matrices, const Gpu& gpu) {
   constexpr int64_t kPrefetchedWeightsPerSm = 48 << 10;
+  constexpr int kBlocksPerSpareBlock = 6;  // A snug SM has room for one more in so many.
+  // In several waves, a block gets few warps unless it has room for twice kManyWarps. So does one
+  // that decodes levels, on an SM whose share is more than kMostShareWithManyWarps blocks.
+  constexpr int kFewWarps = 4, kManyWarps = 8, kMostShareWithManyWarps = 6;
   Plan plan{Mainloop::kDirect, 0};
   while (plan.shape().tokens != tokens || plan.shape().width != width) ++plan.tile;
   plan.blocks = plan.tiles_across = CeilDiv(problem.width, width), plan.tiles_down = 1;
@@ -143,10 +147,12 @@ Plan PlanDirect(const Problem& problem, const FormatCost& cost, int tokens, int 
   const int most = limits.warps, room = most * limits.blocks_per_sm;
   const int64_t share = Max(CeilDiv(plan.tiles_across * matrices, gpu.sm_count), 1);
   const int unit = cost.has_levels ? 2 : 1, warps = Min(room / share, most) / unit * unit;
-  const bool is_snug =
-      warps >= kFewestDirectWarps && (share == 1 || room / warps <= share + share / 6);
+  const bool is_snug = warps >= kFewestDirectWarps &&
+                       (share == 1 || room / warps <= share + share / kBlocksPerSpareBlock);
   const int64_t steps = RoundUp(CeilDiv(Max(problem.depth, 1), cost.step_depth), unit);
-  const int otherwise = most < 16 || (cost.has_levels && share > 6) ? 4 : 8;
+  const int otherwise =
+      most < 2 * kManyWarps || (cost.has_levels && share > kMostShareWithManyWarps) ? kFewWarps
+                                                                                    : kManyWarps;
   plan.warps = Min(is_snug ? warps : otherwise, steps);
   const int64_t ahead = CeilDiv(kPrefetchedWeightsPerSm * gpu.sm_count, Max(problem.width, 1));
   plan.prefetched_depth = Min(RoundUp(ahead, kChunk), problem.depth);
@@ -170,7 +176,8 @@ Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, co
                       1, gpu);
   }
   const CostModel model(problem, cost, gpu);
-  const bool competes = cublas != Cublas::kCannot && problem.m > 64;
+  constexpr int64_t kMostTokensAlwaysFused = 64;
+  const bool competes = cublas != Cublas::kCannot && problem.m > kMostTokensAlwaysFused;
   // Accuracy comes before time. cuBLAS is taken to add a whole sum in one accumulator.
   std::pair<int64_t, double> least{INT64_MAX, 0};
   if (competes)
@@ -190,7 +197,9 @@ Plan PlanDense(const Problem& problem, const FormatCost& cost, Cublas cublas, co
 // With very few tokens in each, they take the direct mainloop; levels gain from it for longer.
 Plan PlanGrouped(const Problem& problem, const FormatCost& cost, int64_t groups, double mean,
                  int64_t most, bool has_dense_tiles, const Gpu& gpu) {
-  if (!has_dense_tiles && cost.step_depth > 0 && mean <= (cost.has_levels ? 4 : 1)) {
+  constexpr int kMostDirectMean = 1, kMostDirectMeanOfLevels = 4;
+  if (!has_dense_tiles && cost.step_depth > 0 &&
+      mean <= (cost.has_levels ? kMostDirectMeanOfLevels : kMostDirectMean)) {
     constexpr int kMostBlocksPerSm = 32;
     const int64_t busy = std::ceil(groups * -std::expm1(-mean));
     Plan plan = PlanDirect(problem, cost, 8, WidestDirectTile(cost), busy, gpu);
@@ -204,6 +213,7 @@ Plan PlanGrouped(const Problem& problem, const FormatCost& cost, int64_t groups,
     if (plan.shape().is_narrow()) return;
     const double each = has_dense_tiles ? model.WholeTile(plan) : model.Slice(plan);
     double cycles = 0;
+    // About the means of the six equally likely parts of a normal distribution.
     for (const double deviations : {-1.5, -0.7, -0.2, 0.2, 0.7, 1.5}) {
       const int64_t size = Clamp(std::ceil(mean + deviations * std::sqrt(mean)), 1, most);
       cycles += CeilDiv(size, plan.shape().tokens) * each;
