@@ -44,7 +44,7 @@ struct Lane {
   static DEVICE unsigned pair() { return index() % 4; }
 };
 
-// Where a tile's sums go in `out`, whichever mainloop has made them.
+// Where a tile's sums go in `out`, which is all that store.cuh needs to know of a tile.
 //
 // An epilogue that takes two sums needs both in one lane. Its tile therefore has two sections: 64
 // channels from the first half of the width, and the same 64 from the second. Half 0 of each
