@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 
 from benchmark.harness import Case, Sample, kernel_of, normal, to_paddle, to_torch
 from paddle_ext import ops, quant
+from paddle_ext._runtime.arrays import to_array
 from paddle_ext.check import families, reference, samples
 from paddle_ext.check.families.base import rounds_weights
 from paddle_ext.formats import FORMATS, INT2, INT25, Format
@@ -31,7 +33,10 @@ def _label(shape: Sequence[int], method: str) -> str:
 
 
 def unrounded(kind: Format, weight: Packed) -> torch.Tensor:
-    """The [K, N] in float64. With scales of 1 it decodes to integers, which fp16 holds exactly."""
+    """The [K, N] in float64, for whole models, on which `reference.dequantize` is too slow.
+
+    With scales of 1 the weight decodes to integers, which fp16 holds exactly.
+    """
     codes, scales = to_torch(weight.zipped_weight), to_torch(weight.super_scale).double()
     ones = torch.ones_like(scales, dtype=torch.float16)
     if kind.algo == INT25.algo:  # The last word of each group holds a 13-bit scale as well.
@@ -76,6 +81,11 @@ class Layer:
             name: to_torch(t) for name, t in self.packed._asdict().items() if t is not None
         }
 
+    @functools.cached_property
+    def unrounded(self) -> torch.Tensor:
+        arrays = [None if tensor is None else to_array(tensor) for tensor in self.packed]
+        return torch.from_numpy(reference.dequantize(self.method, arrays, rounded=False)).cuda()
+
     def encoding(self) -> Case:
         """The check is that it repeats itself. Its quality is in the label."""
         original = to_torch(self.weight).double()
@@ -96,7 +106,7 @@ class Layer:
         )
         sample = Sample(family, **self.tensors)
         x, dy = sample.torch.x, sample.torch.dy
-        kind, rounded = FORMATS[self.method], backward or rounds_weights(self.method, m, self.n)
+        rounded = backward or rounds_weights(self.method, m, self.n)
 
         def product(weight: torch.Tensor) -> torch.Tensor:
             return dy.to(weight.dtype) @ weight.T if backward else x.to(weight.dtype) @ weight
@@ -108,7 +118,7 @@ class Layer:
         return sample.case(
             "wintx_linear_grad" if backward else "wintx_linear",
             f"{_label([self.k, self.n], self.method)}, M = {m}",
-            lambda: [product(self.dense.double() if rounded else unrounded(kind, self.packed))],
+            lambda: [product(self.dense.double() if rounded else self.unrounded)],
             floor=lambda: product(self.dense),
             paddle_peers={"unzip, cuBLAS": unzip_first},
         )
